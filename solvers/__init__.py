@@ -1,0 +1,29 @@
+"""ODE solvers for PyTorch whose derivatives are right or refused."""
+
+from solvers.errors import (
+    AdjointError,
+    MaxStepsError,
+    NonFiniteError,
+    ReconstructionError,
+    SolverError,
+    SolverWarning,
+    StepUnderflowError,
+)
+from solvers.options import Backsolve, Solver
+from solvers.problem import Stats
+from solvers.solution import Solution, solve
+
+__all__ = [
+    "AdjointError",
+    "Backsolve",
+    "MaxStepsError",
+    "NonFiniteError",
+    "ReconstructionError",
+    "Solution",
+    "Solver",
+    "SolverError",
+    "SolverWarning",
+    "Stats",
+    "StepUnderflowError",
+    "solve",
+]

@@ -1,0 +1,173 @@
+"""Checkpointing that keeps the autograd graph and drops only the tensors that it saves.
+
+The graph is the one that plain autograd builds, so closed-over tensors and derivatives of every
+order are right by construction. Unlike `torch.utils.checkpoint`, a segment holds its tensors until
+it ends, so a function that calls `torch.autograd.grad` inside it causes no recomputation.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from solvers.ambient import Ambient, RandomState
+from solvers.errors import AdjointError, warn
+from solvers.host import is_forward_mode, is_transformed, version
+from solvers.state import State, detached
+
+Result = TypeVar("Result")
+
+_CHANGED = (
+    "The function gave a different result when it was run again for the backward pass: "
+    "leave its weights, inputs and closure alone until then, or use adjoint='direct'."
+)
+_OVERWRITTEN = (
+    "A tensor needed for the gradient was changed by an in-place operation: "
+    "use the operation's out-of-place form."
+)
+_KEPT = (
+    "Checkpointing does not work with {}, so the whole graph is kept: "
+    "use adjoint='direct', or checkpoint=False in scan, to say that this is intended."
+)
+
+
+class Checkpoints:
+    """A chain of segments, of which at most one has its saved tensors in memory."""
+
+    def __init__(self, modules: Iterable[nn.Module], device: torch.device) -> None:
+        self.ambient = Ambient(modules, device)
+        self.device = device
+        # The segment is named by a token, since a reference to it would make a cycle.
+        self.latest: tuple[object, _Tape] | None = None
+        self._usable = True
+
+    @classmethod
+    def if_useful(cls, modules: Iterable[nn.Module], device: torch.device) -> "Checkpoints | None":
+        """None where no graph is recorded, or where autograd's hooks cannot work."""
+        # A compiler chooses for itself what to keep and what to recompute.
+        if not torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return None
+        if is_transformed() or is_forward_mode():
+            warn(_KEPT.format("a torch.func transform or forward mode around it"))
+            return None
+        return cls(modules, device)
+
+    def run(self, compute: Callable[[State, bool], tuple[Result, State]], inputs: State) -> Result:
+        """Run `compute(inputs, again)`, which returns a result and tensors that witness it.
+
+        The witnesses are kept, and must come out the same when it is run again.
+        """
+        if self._usable:
+            segment = _Segment(self, compute, inputs)
+            try:
+                return segment.record(inputs)
+            except RuntimeError as error:
+                # torch.func offers no other sign that it refuses to run under hooks.
+                if "saved tensor hooks" not in str(error):
+                    raise
+            warn(_KEPT.format("torch.func.grad, vjp or jacrev inside the function"))
+            self._usable = False
+            segment.random_state.restore()
+        return compute(inputs, False)[0]
+
+
+def assert_reproduced(expected: Tensor, found: Tensor) -> None:
+    """Raise unless the two agree to rounding where neither is NaN, without a host read."""
+    expected, found = expected.detach(), found.detach()
+    if expected.shape != found.shape or expected.dtype != found.dtype:
+        raise AdjointError(_CHANGED)
+    if expected.is_floating_point():
+        # Some accelerator kernels add in an order that varies from run to run.
+        allowed = expected.abs().nansum() * (32 * torch.finfo(expected.dtype).eps)
+        torch._assert_async(~((found - expected).abs_().nansum() > allowed), _CHANGED)
+
+
+class _Tape:
+    """The tensors that autograd saves during one run, in order."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self.versions: list[int] = []
+
+    def pack(self, tensor: Tensor) -> int:
+        self.tensors.append(tensor)
+        self.versions.append(tensor._version)
+        return len(self.versions) - 1
+
+    def unpack(self, index: int) -> Tensor:
+        tensor = self.tensors[index]
+        # Autograd leaves this check of its own to whoever installs hooks.
+        if tensor._version != self.versions[index]:
+            raise AdjointError(_OVERWRITTEN)
+        return tensor
+
+    def signature(self) -> int:
+        """Differs between runs that took different paths, or between which a weight changed."""
+        return hash((*self.versions, *[tensor.shape for tensor in self.tensors]))
+
+    def close(self) -> "_Tape":
+        """Hand over the tensors, which the graph that they belong to would keep in a cycle."""
+        heir = _Tape()
+        heir.tensors, heir.versions = self.tensors, self.versions
+        self.tensors, self.versions = [], []
+        return heir
+
+
+class _Segment:
+    """One run of a function. It lives as long as any tensor that it saved might be needed."""
+
+    def __init__(
+        self, chain: Checkpoints, compute: Callable[[State, bool], tuple[Any, State]], inputs: State
+    ) -> None:
+        self.random_state = RandomState(chain.device)
+        self._chain, self._compute, self._token = chain, compute, object()
+        self._inputs = [(x.detach(), x.requires_grad, version(x)) for x in inputs]
+        self._witnesses: list[tuple[Tensor, int]] = []
+        self._signature = 0
+        self._recording: _Tape | None = None
+
+    def record(self, inputs: State) -> Any:
+        tape = self._recording = _Tape()
+        try:
+            with saved_tensors_hooks(tape.pack, self._unpack):
+                result, witnesses = self._compute(inputs, False)
+            self._signature = tape.signature()
+        finally:
+            self._recording = None
+            tape.close()
+        self._witnesses = [(x, version(x)) for x in detached(witnesses)]
+        return result
+
+    def _unpack(self, index: int) -> Tensor:
+        if self._recording is not None:
+            return self._recording.unpack(index)
+        latest = self._chain.latest
+        if latest is None or latest[0] is not self._token:
+            latest = self._chain.latest = None  # free one tape before making the next
+            latest = self._chain.latest = (self._token, self._replay())
+        return latest[1].unpack(index)
+
+    def _replay(self) -> _Tape:
+        if any(version(x) != recorded for x, _, recorded in self._inputs):
+            raise AdjointError(_OVERWRITTEN)
+        tape = _Tape()
+        try:
+            with (
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                self._chain.ambient.restored(),
+                self.random_state.replayed(),
+                saved_tensors_hooks(tape.pack, tape.unpack),
+            ):
+                inputs = tuple(x.detach().requires_grad_(needed) for x, needed, _ in self._inputs)
+                witnesses = self._compute(inputs, True)[1]
+        finally:
+            tape = tape.close()
+        if tape.signature() != self._signature:
+            raise AdjointError(_CHANGED)
+        for (expected, recorded), found in zip(self._witnesses, witnesses, strict=True):
+            if version(expected) == recorded:  # the caller may overwrite a final result
+                assert_reproduced(expected, found)
+        return tape

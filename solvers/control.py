@@ -1,0 +1,156 @@
+"""Step size control, on the host and in units of progress, and the failures that it detects."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from solvers.errors import MaxStepsError, NonFiniteError, SolverError, StepUnderflowError
+from solvers.host import has_values, is_forward_mode
+from solvers.norm import where
+from solvers.options import Solver
+from solvers.problem import Problem
+from solvers.state import State, combine, detached
+
+# Tolerances bound the state but not its gradient, which can vary where the state does not.
+DIFFERENTIATED_STEP = 0.1
+
+_SAFETY, _MIN_GROWTH, _MAX_GROWTH = 0.9, 0.2, 10.0
+_FALLBACK_PROBE = 1e-4
+_SMALLEST_STEP = 1e-30
+
+
+class Controller:
+    """Chooses the steps of one solve by a method whose error estimate is O(size ** order)."""
+
+    def __init__(self, problem: Problem, solver: Solver, order: int, y0: State) -> None:
+        _require_values(y0[0])
+        self.problem, self.solver, self.order = problem, solver, order
+        self._duration = problem.span.longest()
+        self._resolution = torch.finfo(y0[0].dtype).eps
+        self._attempts = 0
+        self._just_rejected = False
+        # Errors in units of the tolerance: of the last attempt, and of the last that failed.
+        self._errors: State = ()
+        self._failed_errors: State = ()
+
+    def largest_size(self, *states: State) -> float:
+        """The limit on a step, which is tighter if derivatives of `states` are being recorded."""
+        if not self._duration > 0:
+            return 1.0
+        if self.solver.max_step_size is not None:
+            return min(1.0, self.solver.max_step_size / self._duration)
+        recorded = torch.is_grad_enabled() and any(x.requires_grad for y in states for x in y)
+        return DIFFERENTIATED_STEP if recorded or is_forward_mode() else 1.0
+
+    def first_size(self, y0: State, slope: State) -> float:
+        """Estimate the step from the first two derivatives, probing only inside the span."""
+        problem, factor = self.problem, self.problem.span.factor
+        scale = [self.solver.atol + self.solver.rtol * part.detach().abs() for part in y0]
+
+        def measure(state: State) -> float:
+            return _read(problem.norm.worst(tuple(map(torch.div, detached(state), scale))))
+
+        distance, speed = measure(y0), measure(slope) * abs(factor)
+        if not math.isfinite(distance + speed):
+            require_finite(problem, 0.0, y0, slope)
+        if self._duration == 0:
+            return 1.0
+        probe = 0.01 * distance / speed if min(distance, speed) > 1e-5 else _FALLBACK_PROBE
+        probe = min(1.0, probe) if probe > _SMALLEST_STEP else _FALLBACK_PROBE
+        ahead = problem.evaluate(probe, combine(y0, [slope], [1.0], probe * factor))
+        bend = measure(tuple(map(torch.sub, ahead, slope))) * abs(factor) / probe
+        if not math.isfinite(speed + bend):
+            return probe
+        return min(1.0, 100 * probe, (0.01 / max(speed, bend, 1e-15)) ** (1 / self.order))
+
+    def error_ratio(self, error: State, before: State, after: State) -> float:
+        """The worst sample's error over its tolerance: the one host read of a step."""
+        rtol, atol = self.solver.rtol, self.solver.atol
+        scale = [
+            torch.maximum(y0.detach().abs(), y1.detach().abs()).mul_(rtol).add_(atol)
+            for y0, y1 in zip(before, after, strict=True)
+        ]
+        return self.judge(tuple(map(torch.div, error, scale)))
+
+    def judge(self, errors: State) -> float:
+        """As `error_ratio`, for errors already in units of the tolerance. NaN becomes infinity."""
+        self._errors = errors
+        ratio = _read(self.problem.norm.worst(errors))
+        if not ratio <= 1:
+            self._failed_errors = errors
+        return math.inf if math.isnan(ratio) else ratio
+
+    def next_size(self, size: float, ratio: float) -> float:
+        growth = _SAFETY * max(ratio, 1e-15) ** (-1 / self.order)
+        limit = 1.0 if self._just_rejected else _MAX_GROWTH
+        self._just_rejected = ratio > 1
+        return size * min(limit, max(_MIN_GROWTH, growth))
+
+    def begin_attempt(self, progress: float, size: float, *, stalled: bool = False) -> None:
+        """Count an attempt at a step, or raise the reason why the solve cannot go on."""
+        self._attempts += 1
+        stalled = stalled or size < max(4 * math.ulp(progress), _SMALLEST_STEP)
+        exhausted = self._attempts > self.solver.max_steps
+        # A long trial step may leave the domain of f, so NaN is final only in a very short one.
+        cornered = self._errors is self._failed_errors and size < 64 * self._resolution * progress
+        if not (stalled or exhausted or cornered):
+            return
+        if self._failed_errors and (self._errors is self._failed_errors or exhausted):
+            require_finite(self.problem, progress, self._failed_errors)
+        if stalled:
+            raise underflow(self.problem, progress, self._hardest_samples())
+        if exhausted:
+            raise too_many_steps(self.problem, self.solver, progress, self._hardest_samples())
+
+    def _hardest_samples(self) -> list[int]:
+        if not self._errors:
+            return []
+        sizes = self.problem.norm(self._errors)
+        return where(sizes >= 0.5 * sizes.max().clamp(max=2)) if sizes.numel() else []
+
+
+def require_finite(problem: Problem, progress: float, *states: State) -> None:
+    samples = sorted({sample for state in states for sample in problem.norm.non_finite(state)})
+    if samples:
+        raise NonFiniteError(
+            "The state or its derivative is NaN or infinite",
+            "check the inputs and the weights, and look for an operation that is singular there, "
+            "such as the derivative of a norm or a square root at zero",
+            problem.span.time_of(samples[0], progress),
+            samples,
+        )
+
+
+def underflow(problem: Problem, progress: float, samples: list[int]) -> SolverError:
+    return StepUnderflowError(
+        "The step size shrank to nothing",
+        "the solution probably blows up there, so end the span earlier or bound f",
+        problem.span.time_of(samples[0] if samples else 0, progress),
+        samples,
+    )
+
+
+def too_many_steps(
+    problem: Problem, solver: Solver, progress: float, samples: list[int]
+) -> SolverError:
+    return MaxStepsError(
+        f"The solve used up max_steps={solver.max_steps}",
+        f"raise max_steps, loosen rtol={solver.rtol:g} and atol={solver.atol:g}, "
+        "or use method='scipy:Radau' if the problem is stiff",
+        problem.span.time_of(samples[0] if samples else 0, progress),
+        samples,
+    )
+
+
+def _read(value: Tensor) -> float:
+    _require_values(value)
+    return value.item()
+
+
+def _require_values(tensor: Tensor) -> None:
+    if not has_values(tensor):
+        raise ValueError(
+            "Adaptive steps read their error on the host, which cannot be done under vmap, on "
+            "meta tensors or while a graph is captured: set steps on the Solver."
+        )

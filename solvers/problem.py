@@ -1,0 +1,82 @@
+"""What a stepper is given: a right-hand side, a span and a way to measure error."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from solvers.norm import SampleNorm
+from solvers.span import Span
+from solvers.state import State, structured_like
+
+
+@dataclass
+class Stats:
+    """Counts of the evaluations of `f`, and of accepted and rejected steps."""
+
+    evaluations: int = 0
+    accepted: int = 0
+    rejected: int = 0
+
+
+@dataclass(frozen=True)
+class Field:
+    """The user's `f`, called on a tuple of tensors whatever the structure of `y0`."""
+
+    f: Callable[..., Any]
+    y0: object
+    args: tuple[Any, ...]
+
+    def __call__(self, t: Tensor, y: State) -> State:
+        result = self.f(t, structured_like(self.y0, y), *self.args)
+        parts = (result,) if isinstance(self.y0, Tensor) else result
+        if not isinstance(parts, (tuple, list)) or len(parts) != len(y):
+            raise ValueError(
+                f"f returned {_describe(result)} for a state that is {_describe(y)}: "
+                "return one derivative for each part."
+            )
+        return tuple(map(_conform, parts, y))
+
+
+@dataclass(frozen=True)
+class Problem:
+    """dy/ds = span.factor * slope(s, y), for progress s from 0 to 1."""
+
+    slope: Callable[[float, State], State]
+    span: Span
+    norm: SampleNorm
+    stats: Stats
+
+    @classmethod
+    def of(
+        cls, field: Callable[[Tensor, State], State], span: Span, norm: SampleNorm, stats: Stats
+    ) -> "Problem":
+        """The problem dy/dt = field(t, y)."""
+        return cls(lambda s, y: span.stretch(field(span.time(s), y)), span, norm, stats)
+
+    def evaluate(self, progress: float, y: State) -> State:
+        """The slope, counted."""
+        self.stats.evaluations += 1
+        return self.slope(progress, y)
+
+
+def _conform(derivative: object, part: Tensor) -> Tensor:
+    if not isinstance(derivative, Tensor) or derivative.shape != part.shape:
+        raise ValueError(
+            f"f returned {_describe(derivative)} as the derivative of {_describe(part)}: "
+            "return the state's shape."
+        )
+    if derivative.dtype == part.dtype:
+        return derivative
+    if derivative.is_complex():
+        raise TypeError(f"f returned {derivative.dtype} for a real state: return real numbers.")
+    return derivative.to(part.dtype)
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {tuple(value.shape)}"
+    if isinstance(value, (tuple, list)):
+        return f"a {type(value).__name__} of length {len(value)}"
+    return f"a value of type {type(value).__name__}"

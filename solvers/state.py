@@ -1,0 +1,85 @@
+"""The state as a tuple of tensors, and arithmetic on it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from solvers.host import is_transformed
+
+State = tuple[Tensor, ...]
+
+
+def as_state(y0: object) -> State:
+    """The parts of the user's initial state, checked."""
+    parts = tuple(y0) if isinstance(y0, tuple) else (y0,)
+    if not parts:
+        raise ValueError("y0 is an empty tuple: give it at least one tensor.")
+    for part in parts:
+        if not isinstance(part, Tensor):
+            raise TypeError(
+                f"y0 must be a tensor or a tuple of tensors, but got a {type(part).__name__}."
+            )
+        if not part.is_floating_point():
+            remedy = "torch.view_as_real" if part.is_complex() else ".float()"
+            raise TypeError(f"y0 must be real floating point, not {part.dtype}: use {remedy}.")
+        if (part.dtype, part.device) != (parts[0].dtype, parts[0].device):
+            raise ValueError(
+                f"y0 mixes {parts[0].dtype} on {parts[0].device} with {part.dtype} on "
+                f"{part.device}: give its parts one dtype and one device."
+            )
+    return parts
+
+
+def structured_like(y0: object, state: State) -> Any:
+    """The state as a tensor, a tuple or a named tuple, whichever `y0` is."""
+    if isinstance(y0, Tensor):
+        return state[0]
+    return type(y0)(*state) if hasattr(y0, "_fields") else state
+
+
+def batch_size(state: State) -> int | None:
+    """The first axis that all parts share; a state without one is a single sample."""
+    first = state[0].shape[:1]
+    return first[0] if first and all(part.shape[:1] == first for part in state) else None
+
+
+def detached(state: State) -> State:
+    return tuple(part.detach() for part in state)
+
+
+def per_sample(values: Tensor, part: Tensor) -> Tensor:
+    """A shared value, or one for each sample, shaped to broadcast against `part`."""
+    if values.ndim == 0:
+        return values
+    return values.reshape(values.shape[0], *[1] * (part.ndim - 1))
+
+
+def combine(
+    start: State | None, stages: Sequence[State], weights: Sequence[float], size: float
+) -> State:
+    """start + size * (the weighted sum of the stages), in one operation for each term."""
+    # Under vmap a later stage may be batched when the running sum is not.
+    add = torch.add if is_transformed() else Tensor.add_
+    total: list[Tensor] = []
+    for stage, weight in zip(stages, weights, strict=True):
+        if not weight:
+            continue
+        alpha = size * weight
+        if total:
+            total = [add(y, k, alpha=alpha) for y, k in zip(total, stage, strict=True)]
+        elif start is None:
+            total = [k * alpha for k in stage]
+        else:
+            total = [torch.add(y, k, alpha=alpha) for y, k in zip(start, stage, strict=True)]
+    return tuple(total)
+
+
+def flatten(state: State) -> Tensor:
+    return torch.cat([part.reshape(-1) for part in state])
+
+
+def unflatten(flat: Tensor, like: State) -> State:
+    pieces = flat.split([part.numel() for part in like])
+    return tuple(piece.reshape(part.shape) for piece, part in zip(pieces, like, strict=True))

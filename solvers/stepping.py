@@ -1,0 +1,117 @@
+"""The loops of our own methods: equal steps and adaptive ones."""
+
+from dataclasses import dataclass, replace
+
+from solvers.checkpoint import Checkpoints
+from solvers.control import Controller, require_finite
+from solvers.options import Solver
+from solvers.problem import Problem, Stats
+from solvers.runge_kutta import Step, take_step
+from solvers.saving import Recorder, SaveTimes
+from solvers.state import State
+from solvers.tableaus import TABLEAUS, Tableau
+
+# Lets the last step absorb the rounding in a sum of equal steps.
+_STRETCH = 1 + 1e-9
+
+
+@dataclass(frozen=True)
+class Stepper:
+    """Evaluates a problem, making each step or lone slope a checkpointed segment if asked to."""
+
+    problem: Problem
+    checkpoints: Checkpoints | None = None
+    backward_stats: Stats | None = None
+
+    def slope(self, progress: float, y: State) -> State:
+        if self.checkpoints is None:
+            return self.problem.evaluate(progress, y)
+
+        def compute(y: State, again: bool) -> tuple[State, State]:
+            slope = self._counted(again).evaluate(progress, y)
+            return slope, slope
+
+        return self.checkpoints.run(compute, y)
+
+    def step(
+        self,
+        tableau: Tableau,
+        start: float,
+        end: float,
+        y: State,
+        slope: State | None,
+        *,
+        end_slope: bool,
+    ) -> Step:
+        if self.checkpoints is None:
+            return take_step(self.problem, tableau, start, end, y, slope, end_slope=end_slope)
+        parts = len(y)
+
+        def compute(inputs: State, again: bool) -> tuple[Step, State]:
+            problem, y, slope = self._counted(again), inputs[:parts], inputs[parts:]
+            step = take_step(problem, tableau, start, end, y, slope, end_slope=end_slope)
+            return step, step.after
+
+        return self.checkpoints.run(compute, y + (slope or ()))
+
+    def _counted(self, again: bool) -> Problem:
+        """The problem, with recomputation charged to the backward pass."""
+        return (
+            replace(self.problem, stats=self.backward_stats or Stats()) if again else self.problem
+        )
+
+
+def integrate(
+    stepper: Stepper, y0: State, solver: Solver, saves: SaveTimes
+) -> tuple[State, list[State]]:
+    """The final state, and the state at each save time."""
+    tableau, recorder = TABLEAUS[solver.method], Recorder(saves)
+    if solver.steps is None:
+        y1 = _adaptive_steps(stepper, tableau, y0, solver, recorder)
+    else:
+        y1 = _equal_steps(stepper, tableau, y0, solver.steps, recorder)
+    return y1, recorder.states()
+
+
+def _equal_steps(
+    stepper: Stepper, tableau: Tableau, y: State, steps: int, recorder: Recorder
+) -> State:
+    slope = None
+    for index in range(steps):
+        start, end = index / steps, (index + 1) / steps
+        # With no error to estimate, only the interpolant needs the slope at the step's end.
+        end_slope = bool(tableau.error) and recorder.is_due(end)
+        step = stepper.step(tableau, start, end, y, slope, end_slope=end_slope)
+        recorder.record(step)
+        stepper.problem.stats.accepted += 1
+        y, slope = step.after, step.end_slope
+    return y
+
+
+def _adaptive_steps(
+    stepper: Stepper, tableau: Tableau, y: State, solver: Solver, recorder: Recorder
+) -> State:
+    problem = stepper.problem
+    controller = Controller(problem, solver, tableau.order, y)
+    slope = stepper.slope(0.0, y)
+    progress, size = 0.0, controller.first_size(y, slope)
+    largest = controller.largest_size(y, slope)
+    while progress < 1:
+        size = min(size, largest)
+        controller.begin_attempt(progress, size)
+        end = 1.0 if progress + size * _STRETCH >= 1 else progress + size
+        step = stepper.step(tableau, progress, end, y, slope, end_slope=True)
+        ratio = controller.error_ratio(step.error(), y, step.after)
+        # f may meet its first tensor that needs a gradient part of the way through the span.
+        largest = min(largest, controller.largest_size(step.after))
+        fits = size <= largest
+        size = controller.next_size(end - progress, ratio)
+        if ratio <= 1 and fits:
+            recorder.record(step)
+            problem.stats.accepted += 1
+            progress, y, slope = end, step.after, step.stages[-1]
+        else:
+            problem.stats.rejected += 1
+    # A state that has overflowed has an infinite tolerance, so its steps are all accepted.
+    require_finite(problem, 1.0, y)
+    return y

@@ -1,0 +1,109 @@
+"""Explicit Runge-Kutta methods, as data."""
+
+import math
+from dataclasses import dataclass
+
+Row = tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Tableau:
+    """A Butcher tableau with its interpolant.
+
+    Stage i + 1 is evaluated at `nodes[i]`, on the state that `couplings[i]` makes of the earlier
+    stages. A method with `error` weights has one more stage, the derivative at the step's end,
+    which is also the first stage of the next step. At the fraction x of a step, stage i + 1 has
+    the weight sum over p of `dense[p][i]` x^(p + 2), and the first has what is left of x.
+    """
+
+    order: int
+    nodes: Row
+    couplings: tuple[Row, ...]
+    weights: Row
+    error: Row = ()
+    dense: tuple[Row, ...] = ()
+
+    def __post_init__(self) -> None:
+        rows = zip(self.couplings, self.nodes, strict=True)
+        sums = [(sum(row), node) for row, node in rows]
+        sums += [(sum(self.weights), 1.0), (sum(self.error), 0.0)]
+        # At x = 1 the interpolant must give the step itself.
+        at_end = [sum(column) for column in zip(*self.dense, strict=True)]
+        sums += zip(at_end, (*self.weights[1:], 0.0), strict=False)
+        for found, expected in sums:
+            if not math.isclose(found, expected, abs_tol=1e-13):
+                raise ValueError(f"A row of the tableau sums to {found} instead of {expected}.")
+
+
+# fmt: off
+TABLEAUS = {
+    "euler": Tableau(order=1, nodes=(), couplings=(), weights=(1.0,)),
+    "midpoint": Tableau(
+        order=2, nodes=(1 / 2,), couplings=((1 / 2,),), weights=(0.0, 1.0), dense=((1.0,),),
+    ),
+    # Kutta's 3/8 rule
+    "rk4": Tableau(
+        order=4,
+        nodes=(1 / 3, 2 / 3, 1.0),
+        couplings=((1 / 3,), (-1 / 3, 1.0), (1.0, -1.0, 1.0)),
+        weights=(1 / 8, 3 / 8, 3 / 8, 1 / 8),
+        dense=((15 / 8, 3 / 8, -3 / 8), (-3 / 2, 0.0, 1 / 2)),
+    ),
+    # Bogacki and Shampine's 3(2) pair
+    "bosh3": Tableau(
+        order=3,
+        nodes=(1 / 2, 3 / 4),
+        couplings=((1 / 2,), (0.0, 3 / 4)),
+        weights=(2 / 9, 1 / 3, 4 / 9),
+        error=(5 / 72, -1 / 12, -1 / 9, 1 / 8),
+        dense=((1.0, 4 / 3, -1.0), (-2 / 3, -8 / 9, 1.0)),
+    ),
+    # Tsitouras's 5(4) pair
+    "tsit5": Tableau(
+        order=5,
+        nodes=(0.161, 0.327, 0.9, 0.9800255409045097, 1.0),
+        couplings=(
+            (0.161,),
+            (-0.008480655492356989, 0.335480655492357),
+            (2.8971530571054935, -6.359448489975075, 4.3622954328695815),
+            (5.325864828439257, -11.748883564062828, 7.4955393428898365, -0.09249506636175525),
+            (5.86145544294642, -12.92096931784711, 8.159367898576159, -0.071584973281401,
+             -0.028269050394068383),
+        ),
+        weights=(0.09646076681806523, 0.01, 0.4798896504144996, 1.379008574103742,
+                 -3.290069515436081, 2.324710524099774),
+        error=(-0.001780011052225777, -0.0008164344596567469, 0.007880878010261995,
+               -0.1447110071732629, 0.5823571654525552, -0.45808210592918697, 1 / 66),
+        dense=(
+            (0.1317, 3.9302962368947516, -12.411077166933676, 37.50931341651104,
+             -27.896526289197286, 1.5),
+            (-0.2234, -5.941033872131505, 30.33818863028232, -88.1789048947664,
+             65.09189467479366, -4.0),
+            (0.1017, 2.490627285651253, -16.548102889244902, 47.37952196281928,
+             -34.87065786149661, 2.5),
+        ),
+    ),
+    # Dormand and Prince's 5(4) pair, with Shampine's interpolant
+    "dopri5": Tableau(
+        order=5,
+        nodes=(1 / 5, 3 / 10, 4 / 5, 8 / 9, 1.0),
+        couplings=(
+            (1 / 5,),
+            (3 / 40, 9 / 40),
+            (44 / 45, -56 / 15, 32 / 9),
+            (19372 / 6561, -25360 / 2187, 64448 / 6561, -212 / 729),
+            (9017 / 3168, -355 / 33, 46732 / 5247, 49 / 176, -5103 / 18656),
+        ),
+        weights=(35 / 384, 0.0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84),
+        error=(-71 / 57600, 0.0, 71 / 16695, -71 / 1920, 17253 / 339200, -22 / 525, 1 / 40),
+        dense=(
+            (0.0, 131558114200 / 32700410799, -1754552775 / 470086768,
+             127303824393 / 49829197408, -282668133 / 205662961, 40617522 / 29380423),
+            (0.0, -68118460800 / 10900136933, 14199869525 / 1410260304,
+             -318862633887 / 49829197408, 2019193451 / 616988883, -110615467 / 29380423),
+            (0.0, 87487479700 / 32700410799, -10690763975 / 1880347072,
+             701980252875 / 199316789632, -1453857185 / 822651844, 69997945 / 29380423),
+        ),
+    ),
+}
+# fmt: on
