@@ -1,0 +1,1 @@
+"""Jets, Laplacians of any function and Jacobian operators."""

@@ -1,0 +1,44 @@
+"""How much work fits in memory at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+DEFAULT_BUDGET = 2**28
+
+# About how many tensors of the widest shape are alive together while jets pass through a layer.
+_ALIVE = 8
+
+
+def how_many_fit(elements: int, like: Tensor, budget: int | None) -> int:
+    """Return how many pieces fit the budget, at least one, if each widens to `elements` numbers."""
+    piece = _ALIVE * max(elements, 1) * like.element_size()
+    return max((DEFAULT_BUDGET if budget is None else budget) // piece, 1)
+
+
+class Widest(TorchFunctionMode):
+    """A scope that notes the size of the largest tensor computed from `x`."""
+
+    def __init__(self, x: Tensor) -> None:
+        super().__init__()
+        self.elements = x.numel()
+        self._derived = {id(x)}
+
+    def __torch_function__(
+        self, op: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if any(
+            id(tensor) in self._derived for tensor in _tensors([*args, *(kwargs or {}).values()])
+        ):
+            for tensor in _tensors([result]):
+                self._derived.add(id(tensor))
+                self.elements = max(self.elements, tensor.numel())
+        return result
+
+
+def _tensors(values: list[Any]) -> list[Tensor]:
+    groups = (value if isinstance(value, list | tuple) else [value] for value in values)
+    return [item for group in groups for item in group if isinstance(item, Tensor)]

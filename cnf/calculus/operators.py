@@ -1,0 +1,119 @@
+"""Laplacians and diagonals of any function that treats each sample of a batch by itself."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from cnf.calculus.directions import axes, filled, require_defined
+from cnf.calculus.frame import Curvature, Frame
+from cnf.calculus.gradients import ordinary, outside_inference_mode
+from cnf.calculus.jet import Jet, Value, plain
+from cnf.calculus.memory import Widest, how_many_fit
+from cnf.calculus.tracing import propagate
+from solvers.checkpoint import Checkpoints
+
+Function = Callable[[Tensor], Tensor]
+
+
+def laplacian(fn: Function, x: Tensor, *, memory_budget: int | None = None) -> Tensor:
+    """Return the sum of the second derivatives of `fn` at each sample of `x`, shaped `(batch,)`.
+
+    `fn` maps `(batch, *event)` to `(batch,)` or `(batch, 1)`. Directions are taken in chunks
+    that need about `memory_budget` bytes.
+
+    >>> import cnf, torch
+    >>> cnf.laplacian(lambda x: x.square().sum(-1), torch.ones(2, 3))
+    tensor([6., 6.])
+    """
+    chunks = _over_axes(fn, x, "sum", _scalar, lambda y, _: y.second, memory_budget)
+    return chunks.sum(0)
+
+
+def hessian_diagonal(fn: Function, x: Tensor, *, memory_budget: int | None = None) -> Tensor:
+    """Return the second derivative of `fn`, one scalar a sample, in each entry of `x`.
+
+    >>> import cnf, torch
+    >>> cnf.hessian_diagonal(lambda x: x.pow(3).sum(-1), torch.tensor([[1.0, 2.0]]))
+    tensor([[ 6., 12.]])
+    """
+    rows = _over_axes(fn, x, "each", _scalar, lambda y, _: y.second, memory_budget)
+    return rows.T.reshape(x.shape)
+
+
+def jacobian_diagonal(
+    fn: Function, x: Tensor, order: int = 1, *, memory_budget: int | None = None
+) -> Tensor:
+    """Return the first or second derivative of each output of `fn` in its own entry of `x`.
+
+    >>> import cnf, torch
+    >>> cnf.jacobian_diagonal(lambda x: x * x.flip(-1), torch.tensor([[1.0, 2.0]]))
+    tensor([[2., 1.]])
+    """
+    if order not in (1, 2):
+        raise ValueError(f"order must be 1 or 2, got {order!r}.")
+
+    def diagonal(y: Jet, chosen: range) -> Value:
+        rows = y.first if order == 1 else y.second
+        return rows.diagonal(chosen.start, 0, 2).T  # type: ignore[union-attr]
+
+    curvature: Curvature = "none" if order == 1 else "each"
+    return _over_axes(fn, x, curvature, _like_input, diagonal, memory_budget).T.reshape(x.shape)
+
+
+def _over_axes(
+    fn: Function,
+    x: Value,
+    curvature: Curvature,
+    check: Callable[[Value, Value], Value],
+    read: Callable[[Jet, range], Value],
+    budget: int | None,
+) -> Value:
+    """Return what `read` takes from the jets of `fn` along all axes, as rows `(rows, batch)`."""
+    if not isinstance(x, Tensor | Jet) or not x.is_floating_point():
+        raise TypeError(f"x must be a floating-point tensor, got {getattr(x, 'dtype', type(x))}.")
+    if x.ndim < 2:
+        raise ValueError(
+            f"x must be (batch, *event), got {tuple(x.shape)}; add an axis with x[None]."
+        )
+
+    def along(chosen: range, inputs: tuple[Value, ...], again: bool) -> tuple[Value, tuple]:
+        frame = Frame(curvature)
+        seed = Jet(inputs[0], axes(x, chosen), None, frame)
+        scalars = [0] if check is _scalar else []
+        (y,) = propagate(lambda u: [check(fn(u), u)], seed, scalars=scalars)
+        rows = read(filled(y, frame, len(chosen)), chosen)
+        return rows, (rows,)
+
+    with outside_inference_mode():
+        x = ordinary(x) if isinstance(x, Tensor) else x
+        point = plain(x).clone()
+        with Widest(point) as widest:
+            value = check(fn(point), point).detach()
+        size, step = math.prod(x.shape[1:]), how_many_fit(widest.elements, point, budget)
+        jobs = [partial(along, range(size)[i : i + step]) for i in range(0, size, step)]
+        # Recomputing each chunk keeps the backward pass within the budget too.
+        chain = None
+        if len(jobs) > 1 and isinstance(x, Tensor):
+            chain = Checkpoints.if_useful([fn] if isinstance(fn, nn.Module) else [], x.device)
+        rows = torch.cat([chain.run(job, (x,)) if chain else job((x,), False)[0] for job in jobs])
+    require_defined(value, rows)
+    return rows
+
+
+def _scalar(y: Value, x: Value) -> Value:
+    if tuple(y.shape) not in ((len(x),), (len(x), 1)):
+        raise ValueError(
+            f"fn must give one scalar a sample, ({len(x)},), but gave shape {tuple(y.shape)}."
+        )
+    return y.reshape(len(x))
+
+
+def _like_input(y: Value, x: Value) -> Value:
+    if y.shape[:1] != x.shape[:1] or y.numel() != x.numel():
+        raise ValueError(
+            f"fn must give one output for each input, {tuple(x.shape)}, but gave {tuple(y.shape)}."
+        )
+    return y.flatten(1) if y.ndim > 1 else y[:, None]

@@ -1,0 +1,138 @@
+"""Rules for linear operations: sums, reductions, reshaping, slicing and concatenation."""
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from cnf.calculus import algebra
+from cnf.calculus.jet import Jet, Value, linear_map, plain
+from cnf.calculus.rules.table import mark_aliased, rule
+
+
+@rule("add __add__ __radd__")
+def _add(op: Callable, input: Value, other: Value, *, alpha: float = 1) -> Value:
+    return algebra.add(input, other if alpha == 1 else algebra.multiply(other, alpha))
+
+
+@rule("sub subtract __sub__")
+def _subtract(op: Callable, input: Value, other: Value, *, alpha: float = 1) -> Value:
+    return algebra.add(input, algebra.multiply(other, -alpha))
+
+
+@rule("rsub __rsub__")
+def _subtract_from(op: Callable, input: Value, other: Value, *, alpha: float = 1) -> Value:
+    return _subtract(op, other, input, alpha=alpha)
+
+
+@rule("neg negative __neg__")
+def _negate(op: Callable, input: Jet) -> Jet:
+    return linear_map(torch.neg, input, broadcasts=True)
+
+
+@rule("sum mean")
+def _reduce(op: Callable, input: Jet, dim: Any = None, keepdim: bool = False, **more: Any) -> Jet:
+    if more or input.ndim == 0 or dim is None or dim in ((), []):
+        given = {} if dim is None else {"dim": dim, "keepdim": keepdim}
+        return linear_map(lambda part: op(part, **given, **more), input)
+    axes = [_from_end(axis, input) for axis in ([dim] if isinstance(dim, int) else dim)]
+    return linear_map(lambda part: op(part, axes, keepdim), input, broadcasts=True)
+
+
+@rule("view reshape view_as reshape_as flatten unflatten ravel squeeze unsqueeze")
+def _reshape(op: Callable, input: Value, *args: Any, **kwargs: Any) -> Value:
+    layout = plain(input).contiguous()
+    result = algebra.reshape(input, tuple(op(layout, *map(plain, args), **kwargs).shape))
+    mark_aliased(input, result)
+    return result
+
+
+@rule("expand_as type_as to")
+def _like(op: Callable, input: Value, *args: Any, **kwargs: Any) -> Value:
+    return _viewing(op, input, *map(plain, args), **kwargs)
+
+
+@rule(
+    "__getitem__ select narrow expand broadcast_to permute transpose t swapaxes swapdims movedim "
+    "moveaxis diagonal chunk split tensor_split unbind unfold float double"
+)
+def _viewing(op: Callable, input: Value, *args: Any, **kwargs: Any) -> Any:
+    result = _copying(op, input, *args, **kwargs)
+    mark_aliased(input, *(result if isinstance(result, tuple) else [result]))
+    return result
+
+
+@rule(
+    "index_select gather repeat tile repeat_interleave roll flip cumsum diff trace tril triu diag "
+    "diag_embed avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d "
+    "adaptive_avg_pool3d interpolate pixel_shuffle pixel_unshuffle"
+)
+def _copying(op: Callable, input: Value, *args: Any, **kwargs: Any) -> Any:
+    others = [*args, *kwargs.values()]
+    if any(isinstance(other, Jet) for other in others) or (
+        op.__name__ == "diff" and any(isinstance(other, Tensor) for other in others)
+    ):
+        return NotImplemented
+    result = linear_map(lambda part: op(part, *args, **kwargs), input)
+    return plain(result) if isinstance(result, Jet) and not result.is_floating_point() else result
+
+
+@rule("contiguous")
+def _contiguous(op: Callable, input: Jet, **layout: Any) -> Jet:
+    mark_aliased(input)
+    return input
+
+
+@rule("clone")
+def _clone(op: Callable, input: Jet, **layout: Any) -> Jet:
+    result = copy(input)
+    result.aliased = False
+    return result
+
+
+@rule("cat concat concatenate")
+def _concatenate(op: Callable, tensors: Sequence[Value], dim: int = 0, axis: Any = None) -> Jet:
+    dim = _from_end(dim if axis is None else axis, tensors[0])
+    return linear_map(lambda *each: torch.cat(each, dim), *tensors, broadcasts=True)
+
+
+@rule("stack hstack vstack column_stack")
+def _stack(op: Callable, tensors: Sequence[Value], *args: Any, **kwargs: Any) -> Jet:
+    return linear_map(lambda *each: op(each, *args, **kwargs), *tensors)
+
+
+@rule("broadcast_tensors")
+def _broadcast(op: Callable, *tensors: Value) -> tuple[Value, ...]:
+    shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
+    return tuple(tensor.expand(shape) for tensor in tensors)
+
+
+@rule("", functional.pad)
+def _pad(op: Callable, input: Jet, pad: Any, mode: str = "constant", value: Any = None) -> Jet:
+    padded = linear_map(lambda part: op(part, pad, mode), input)
+    return padded + op(torch.zeros_like(plain(input)), pad, mode, value) if value else padded
+
+
+@rule("", torch.where)
+def _where(op: Callable, condition: Tensor, input: Value, other: Value) -> Jet:
+    like = plain(input if isinstance(input, Jet) else other)
+    branches = [u if isinstance(u, Jet | Tensor) else like.new_full((), u) for u in (input, other)]
+    return algebra.where(condition, *branches)
+
+
+@rule("", Tensor.where)
+def _where_method(op: Callable, input: Value, condition: Tensor, other: Value) -> Jet:
+    return _where(op, condition, input, other)
+
+
+@rule("masked_fill")
+def _masked_fill(op: Callable, input: Value, mask: Tensor, value: Value) -> Jet:
+    return _where(op, mask, value, input)
+
+
+def _from_end(axis: int, u: Value) -> int:
+    """Number an axis from the end, where a jet's extra leading axes do not move it."""
+    return axis - u.ndim if axis >= 0 else axis

@@ -1,0 +1,1 @@
+"""Vector fields: each gives its velocity, its divergence and their jets."""

@@ -1,0 +1,170 @@
+"""The route of any module or function: jets by the table of rules, or else by autodiff."""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from cnf.calculus.algebra import reshape
+from cnf.calculus.autodiff import push_forward
+from cnf.calculus.directions import axes, filled
+from cnf.calculus.frame import Frame
+from cnf.calculus.gradients import Tape, ordinary
+from cnf.calculus.jet import Jet, Value, linear_map, plain
+from cnf.calculus.spelling import spelt_out
+from cnf.calculus.tracing import propagate, trace
+from cnf.fields.audit import audit
+from cnf.fields.mlp import MLP
+from cnf.fields.route import Block, Pullback, Tensors
+
+_CONTEXT = "(context)"  # Not a name that a module's own tensor has.
+
+
+class _Caller(nn.Module):
+    """Makes any of a module's methods callable with substituted parameters."""
+
+    def __init__(self, owner: nn.Module | None) -> None:
+        super().__init__()
+        self.owner = owner
+
+    def forward(self, method: Callable, *args: Any) -> Any:
+        return method(*args)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {**dict(self.named_parameters()), **dict(self.named_buffers())}
+
+
+@dataclass(frozen=True, eq=False)
+class General:
+    field: Callable
+    event: tuple[int, ...]
+    takes_time: bool
+    caller: _Caller
+    traceable: bool = True
+
+    def velocity(self, t: Tensor, z: Value, tensors: Tensors) -> Value:
+        velocity = self._call(self.field, t, z, tensors)
+        expected = (z.shape[0], *self.event)
+        if not isinstance(velocity, Tensor | Jet) or velocity.shape != expected:
+            got = tuple(velocity.shape) if hasattr(velocity, "shape") else type(velocity).__name__
+            raise ValueError(
+                f"The field must return a velocity shaped like z, {expected}, not {got}."
+            )
+        return reshape(velocity, tuple(z.shape))
+
+    def with_divergence(self, t: Tensor, z: Value, tensors: Tensors) -> tuple[Value, Value]:
+        if callable(getattr(self.field, "divergence", None)):
+            velocity, divergence = propagate(
+                lambda u: (self.velocity(t, u, tensors), self._own_divergence(t, u, tensors)),
+                z,
+                scalars=[1],
+            )
+            return velocity, divergence
+        if self.traceable and (traced := self._traced(t, z, tensors, axes(z))) is not None:
+            return traced.value, linear_map(_trace, traced.first, broadcasts=True)
+
+        def by_rows(point: Tensor) -> list[Tensor]:
+            velocity, pullback = self.with_pullback(t, point, tensors)
+            return [velocity, _trace(pullback(axes(point)))]
+
+        velocity, divergence = push_forward(by_rows, [z], scalars=[1])
+        return velocity, divergence
+
+    def with_pullback(self, t: Tensor, z: Tensor, tensors: Tensors) -> tuple[Tensor, Pullback]:
+        with Tape() as tape:
+            z = tape.watch(z)
+            with spelt_out():
+                velocity = self.velocity(t, z, tensors)
+
+        def pullback(vectors: Tensor) -> Tensor:
+            return torch.stack([tape.gradient([velocity], [z], [v], last=True)[0] for v in vectors])
+
+        return tape.result(velocity), pullback
+
+    def _traced(self, t: Tensor, z: Value, tensors: Tensors, directions: Tensor) -> Jet | None:
+        frame = Frame("none")
+        found = trace(lambda u: [self.velocity(t, u, tensors)], Jet(z, directions, None, frame))
+        return None if found is None else filled(found[0], frame, len(directions))
+
+    def _own_divergence(self, t: Tensor, z: Value, tensors: Tensors) -> Value:
+        divergence = self._call(self.field.divergence, t, z, tensors)  # type: ignore[attr-defined]
+        if tuple(divergence.shape) not in ((), (z.shape[0],), (z.shape[0], 1)):
+            raise ValueError(
+                f"The field's divergence must give one number a sample, ({z.shape[0]},), "
+                f"but gave shape {tuple(divergence.shape)}."
+            )
+        return divergence.reshape(-1).expand(z.shape[0]) if z.shape[0] else z.sum(-1)
+
+    def _call(self, method: Callable, t: Tensor, z: Value, tensors: Tensors) -> Any:
+        z = reshape(z.clone(), (z.shape[0], *self.event))  # The field may write to its input.
+        args = [t, z] if self.takes_time else [z]
+        args += [tensors[_CONTEXT]] if _CONTEXT in tensors else []
+        # An adjoint may hand us stand-ins, or call after `functional_call` has put others back.
+        current = self.caller.tensors()
+        if all(current[name] is tensors[name] for name in current):
+            return method(*args)
+        return functional_call(
+            self.caller, {name: tensors[name] for name in current}, (method, *args)
+        )
+
+
+def general_block(
+    field: Callable,
+    event: tuple[int, ...],
+    t: Tensor,
+    z: Tensor,
+    context: Tensor | None,
+    *,
+    divergence: bool,
+) -> Block:
+    """Bind a field's current tensors, and try it out on the points z."""
+    owner = field if isinstance(field, nn.Module) else getattr(field, "__self__", None)
+    caller = _Caller(owner if isinstance(owner, nn.Module) else None)
+    least, most = _arity(field)
+    if least > 2 and context is None:
+        raise ValueError("The field is field(t, z, context), but no context= was passed.")
+    takes_context = field.context_dim > 0 if type(field) is MLP else most > 2
+    route = General(field, event, most > 1, caller)
+    own = {name: ordinary(tensor) for name, tensor in caller.tensors().items()}
+
+    def tensors(context: Tensor | None) -> Tensors:
+        return {**own, _CONTEXT: context} if takes_context and context is not None else own
+
+    bound = tensors(context)
+    findings = audit(lambda point: route.velocity(t, point, bound), plain(z), caller.owner)
+    width = findings.width
+    if divergence and not callable(getattr(field, "divergence", None)):
+        width *= math.prod(event)
+        with torch.no_grad():
+            traceable = route._traced(t, z, bound, axes(z, range(1))) is not None
+        route = replace(route, traceable=traceable)
+    return Block(route, tensors, width, takes_context, findings.kinks)
+
+
+def _arity(field: Callable) -> tuple[int, float]:
+    """Return the least and the most positional arguments that a field takes."""
+    if isinstance(field, torch.jit.ScriptModule):
+        arguments = field.forward.schema.arguments[1:]
+        return sum(not argument.has_default_value() for argument in arguments), len(arguments)
+    field = getattr(field, "_orig_mod", field)  # What torch.compile wraps.
+    try:
+        signature = inspect.signature(field.forward if isinstance(field, nn.Module) else field)
+    except ValueError:
+        return 0, math.inf
+    named = [
+        parameter
+        for parameter in signature.parameters.values()
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    ]
+    open_ended = any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
+    return sum(p.default is p.empty for p in named), math.inf if open_ended else len(named)
+
+
+def _trace(jacobian: Tensor) -> Tensor:
+    """Return the traces of Jacobians laid out as `(..., dim, batch, dim)`."""
+    return jacobian.diagonal(0, -3, -1).sum(-1)

@@ -1,0 +1,1 @@
+"""The flow, its augmented ODE systems, bases, transforms and trace estimators."""

@@ -1,0 +1,73 @@
+"""The distribution at t = 0, seen from flat points `(batch, dim)`."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, transform_to
+
+from cnf.calculus.algebra import add, multiply, reshape, total, where
+from cnf.calculus.jet import Value, plain
+from cnf.calculus.tracing import propagate, quietly
+from cnf.flow.support import all_of_sample
+
+
+def check_base(base: Distribution | None, event: tuple[int, ...]) -> None:
+    if base is None:
+        return
+    if not isinstance(base, Distribution):
+        raise TypeError(f"base must be a torch.distributions.Distribution, got {base!r}.")
+    shape = (*base.batch_shape, *base.event_shape)
+    if shape != event[len(event) - len(shape) :]:
+        raise ValueError(f"The base has shape {shape}, but the flow's points have shape {event}.")
+
+
+def base_log_prob(base: Distribution | None, z: Value, event: tuple[int, ...]) -> Value:
+    """Return log p_0(z), as a jet if z is one. `None` is the standard normal."""
+    if base is None:
+        squares = total(multiply(z, z))
+        return add(multiply(squares, -0.5), -0.5 * math.prod(event) * math.log(2 * math.pi))
+    z = reshape(z, (z.shape[0], *event))
+    point = plain(z).detach()
+    try:
+        inside = all_of_sample(base.support.check(point))
+        harmless = transform_to(base.support)(torch.zeros_like(point))
+    except (NotImplementedError, AttributeError):  # A base of the user's own need not state one.
+        inside, harmless = all_of_sample(~point.isnan()), torch.zeros_like(point)
+    # Outside its support a base raises, or gives NaN that would reach the other rows' gradients.
+    z = where(inside.reshape(-1, *[1] * len(event)), z, harmless.detach())
+
+    def per_sample(u: Value) -> list[Value]:
+        log_prob = base.log_prob(u)
+        return [log_prob.flatten(1).sum(1) if log_prob.ndim > 1 else log_prob]
+
+    with quietly():
+        (log_prob,) = propagate(per_sample, z, scalars=[0])
+    excluded = point.new_full(point.shape[:1], -math.inf)
+    return where(inside, log_prob, excluded.where(all_of_sample(~point.isnan()), math.nan))
+
+
+def base_sample(
+    base: Distribution | None,
+    lead: tuple[int, ...],
+    event: tuple[int, ...],
+    like: Tensor,
+    generator: torch.Generator | None,
+) -> Tensor:
+    """Return points `(*lead, *event)`, differentiable in the base's parameters if it allows."""
+    if base is None:
+        return like.new_empty((*lead, *event)).normal_(generator=generator)
+    own_axes = len(base.batch_shape) + len(base.event_shape)
+    shape = torch.Size((*lead, *event[: len(event) - own_axes]))
+    draw = base.rsample if base.has_rsample else base.sample
+    if generator is None:
+        return draw(shape).to(like.dtype)
+    # Distributions take no generator, so lend them a seed from it.
+    seed = int(torch.randint(2**62, (), generator=generator, device=generator.device))
+    devices = [] if like.device.type == "cpu" else [like.device]
+    with torch.random.fork_rng(devices, device_type=like.device.type):
+        torch.default_generator.manual_seed(seed)
+        for device in devices:
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+        return draw(shape).to(like.dtype)

@@ -1,0 +1,71 @@
+"""Going between the data's space and the flow's, on flat points `(batch, dim)`."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.distributions import Transform
+
+from cnf.calculus.algebra import reshape, where
+from cnf.calculus.directions import filled
+from cnf.calculus.frame import Frame
+from cnf.calculus.jet import Jet, Value, plain
+from cnf.calculus.tracing import propagate, quietly
+from cnf.flow.support import reachable
+
+
+@dataclass(frozen=True)
+class DataSpace:
+    transform: Transform
+    event: tuple[int, ...]
+
+    def to_flow(self, x: Value) -> tuple[Value, Value, Tensor]:
+        """Return the flow's points y, log |det dx/dy|, and which samples lie outside the support.
+
+        Those are first replaced by a point inside, so that no gradient meets their NaN. A NaN that
+        the caller passed is not outside: it stays, to be reported.
+        """
+        with torch.no_grad():
+            point = plain(x).detach()
+            outside = ~reachable(self.transform, self._shaped(point)) & ~point.isnan().any(1)
+            harmless = self.to_data(torch.zeros_like(point))
+
+        def inverse(u: Value) -> list[Value]:
+            u = self._shaped(u)
+            y = self.transform.inv(u)
+            return [reshape(y, tuple(x.shape)), self._log_det(y, u)]
+
+        with quietly():
+            y, log_det = propagate(inverse, where(outside[:, None], harmless, x), scalars=[1])
+        return y, log_det, outside
+
+    def to_data(self, y: Value) -> Value:
+        return reshape(self.transform(self._shaped(y)), tuple(y.shape))
+
+    def log_det(self, y: Tensor, x: Tensor) -> Tensor:
+        return self._log_det(self._shaped(y), self._shaped(x))
+
+    def push(self, y: Tensor, velocity: Tensor) -> Tensor:
+        """Return a velocity at the flow's points y as the data's points feel it."""
+        frame = Frame("none")
+        with quietly():
+            (x,) = propagate(lambda u: [self.to_data(u)], Jet(y, velocity[None], None, frame))
+        return filled(x, frame, 1).first[0]
+
+    def _shaped(self, flat: Value) -> Value:
+        return reshape(flat, (flat.shape[0], *self.event))
+
+    def _log_det(self, y: Value, x: Value) -> Value:
+        log_det = self.transform.log_abs_det_jacobian(y, x)
+        return log_det.flatten(1).sum(1) if log_det.ndim > 1 else log_det.expand(y.shape[0])
+
+
+def check_transform(transform: Transform | None, event: tuple[int, ...]) -> None:
+    if transform is None:
+        return
+    if not isinstance(transform, Transform):
+        raise TypeError(f"transform must be a torch.distributions.Transform, got {transform!r}.")
+    if not transform.bijective or tuple(transform.forward_shape(torch.Size(event))) != event:
+        raise ValueError(
+            f"transform must be a bijection that keeps the shape {event}: {transform}."
+        )

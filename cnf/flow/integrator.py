@@ -1,0 +1,94 @@
+"""Carrying a state through a flow's blocks of time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from cnf.fields.closed_form import ClosedForm
+from cnf.fields.route import Block, Route, Tensors
+from cnf.flow.compiled import run_compiled
+from cnf.flow.query import Query
+from cnf.flow.systems import State, System
+from solvers import Solver, solve
+
+
+@dataclass(frozen=True)
+class Integrator:
+    """Blocks share [0, t1] equally, and a boundary belongs to the earlier one."""
+
+    blocks: Sequence[Block]
+    t1: float
+    solver: Solver
+    compiled: bool
+
+    def carry(
+        self,
+        make_system: Callable[[Route], System],
+        state: State,
+        query: Query,
+        *,
+        to_base: bool,
+        extra: Tensors | None = None,
+    ) -> State:
+        """Integrate between the query's time and the base, in the direction that `to_base` says."""
+        spans = list(self._spans(query.t))
+        state = _swap_rows(state)
+        for block, start, stop in reversed(spans) if to_base else spans:
+            tensors = {**block.tensors(query.context), **(extra or {})}
+            system = make_system(block.route)
+            compiled = self.compiled and isinstance(block.route, ClosedForm)
+            rate = partial(
+                _rate, partial(run_compiled, system) if compiled else system, tuple(tensors)
+            )
+            times = (stop, start) if to_base else (start, stop)
+            state = solve(rate, state, *times, self.solver, args=tuple(tensors.values())).y
+        return _swap_rows(state)
+
+    def evaluate(self, make_system: Callable[[Route], System], z: Tensor, query: Query) -> State:
+        """Return a system's rate at points z, in the block that each sample's time falls in."""
+        rates: State = ()
+        spans = list(self._spans(query.t))
+        for block, start, stop in spans if isinstance(query.t, Tensor) else spans[-1:]:
+            t = stop if isinstance(stop, Tensor) else z.new_full((), stop)
+            t = t[:, None] if t.ndim else t
+            found = make_system(block.route)(t, (z,), block.tensors(query.context))
+            if rates:
+                later = torch.atleast_1d(torch.as_tensor(query.t > start))
+                found = tuple(
+                    torch.where(later if new.ndim == 1 else later[:, None], new, old)
+                    for new, old in zip(found, rates, strict=True)
+                )
+            rates = found
+        return rates
+
+    def _spans(self, t: float | Tensor) -> Iterator[tuple[Block, float, float | Tensor]]:
+        """Yield each block that [0, t] reaches, with its share of that interval."""
+        count = len(self.blocks)
+        for index, block in enumerate(self.blocks):
+            start, stop = self.t1 * index / count, self.t1 * (index + 1) / count
+            last = index == count - 1
+            if not isinstance(t, Tensor):
+                if index == 0 or t > start:
+                    yield block, start, t if last else min(t, stop)
+                continue
+            # Unlike a clamp, this gives a time on a boundary to one block's gradient only.
+            reach = t if last else torch.where(t > stop, stop, t)
+            yield block, start, torch.where(t > start, reach, start) if index else reach
+
+
+def _rate(
+    system: Callable[[Tensor, State, Tensors], State],
+    names: tuple[str, ...],
+    t: Tensor,
+    state: State,
+    *tensors: Tensor,
+) -> State:
+    return _swap_rows(system(t, _swap_rows(state), dict(zip(names, tensors, strict=True))))
+
+
+def _swap_rows(state: State) -> State:
+    """Go between the systems' layout, rows first, and the solver's, batch first."""
+    return tuple(part.transpose(0, 1) if part.ndim == 3 else part for part in state)

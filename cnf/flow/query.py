@@ -1,0 +1,133 @@
+"""A call's points, times and context, checked and flattened to one batch axis."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from cnf.calculus.algebra import reshape
+from cnf.calculus.errors import UntraceableError
+from cnf.calculus.gradients import ordinary
+from cnf.calculus.jet import Jet, Value
+from solvers.host import can_read
+
+
+@dataclass(frozen=True)
+class Query:
+    x: Value
+    """`(batch, dim)`"""
+    t: float | Tensor
+    """A number, or a tensor `()` or `(batch,)`."""
+    context: Tensor | None
+    """`(batch, features)`"""
+    lead: tuple[int, ...]
+    """The leading axes that the batch stands for."""
+    event: tuple[int, ...]
+
+    @classmethod
+    def of(
+        cls,
+        x: Value,
+        t: float | Tensor | None,
+        context: Tensor | None,
+        event: tuple[int, ...],
+        t1: float,
+    ) -> "Query":
+        if isinstance(t, Jet) or isinstance(context, Jet):
+            raise UntraceableError("it differentiates a flow in its time or context")
+        if tuple(x.shape[-len(event) :]) != event:
+            raise ValueError(
+                f"The points have shape {tuple(x.shape)}, but their last axes must be the flow's "
+                f"{event}; put one point in each row."
+            )
+        lead = tuple(x.shape[: -len(event)])
+        t = t1 if t is None else _checked_time(t, t1, x)
+        if context is not None:
+            lead = _broadcast(lead, checked_context(context, x).shape[:-1], "context", context)
+        if isinstance(t, Tensor) and t.ndim:
+            t = t[..., 0] if lead and t.ndim == len(lead) + 1 and t.shape[-1] == 1 else t
+            lead = _broadcast(lead, t.shape, "t", t)
+            t = t.expand(lead).reshape(-1)
+        batch = math.prod(lead)
+        if context is not None:
+            context = ordinary(context).expand(*lead, -1).reshape(batch, context.shape[-1])
+        x = ordinary(x) if isinstance(x, Tensor) else x
+        x = x if tuple(x.shape) == (*lead, *event) else x.expand(*lead, *event)
+        return cls(reshape(x, (batch, math.prod(event))), t, context, lead, event)
+
+    def chunks(self, size: int) -> Iterator[tuple[slice, "Query"]]:
+        """Yield the query in pieces of at most `size` samples, each with its place in the whole."""
+        batch = self.x.shape[0]
+        if batch <= size:
+            yield slice(0, batch), self
+            return
+        size = math.ceil(batch / math.ceil(batch / size))
+        for start in range(0, batch, size):
+            place = slice(start, start + size)
+            t = self.t[place] if isinstance(self.t, Tensor) and self.t.ndim else self.t
+            context = None if self.context is None else self.context[place]
+            yield place, replace(self, x=self.x[place], t=t, context=context)
+
+    def scalars(self, values: Value) -> Value:
+        """Give one number a sample the caller's leading axes."""
+        return reshape(values, self.lead)
+
+    def points(self, values: Tensor) -> Tensor:
+        """Give flat points the caller's leading axes and event shape."""
+        return values.reshape((*self.lead, *self.event))
+
+    def vectors(self, name: str, vectors: Tensor, shapes: list[tuple[int, ...]]) -> Tensor:
+        """Flatten `(count, *shape)`, for one of the shapes that broadcast, to `(count, batch, dim)`."""
+        if (
+            not isinstance(vectors, Tensor)
+            or tuple(vectors.shape[1:]) not in shapes
+            or not len(vectors)
+        ):
+            allowed = " or ".join(
+                f"(k, {', '.join(map(str, shape))})" for shape in dict.fromkeys(shapes)
+            )
+            got = tuple(vectors.shape) if isinstance(vectors, Tensor) else type(vectors).__name__
+            raise ValueError(f"{name} must be a tensor shaped {allowed}, got {got}.")
+        full = (*self.lead, *self.event)
+        vectors = ordinary(vectors).to(self.x.dtype)
+        vectors = vectors[(slice(None), *[None] * (len(full) + 1 - vectors.ndim))]
+        return vectors.expand(-1, *full).reshape(len(vectors), *self.x.shape)
+
+
+def checked_context(context: Tensor, like: Tensor) -> Tensor:
+    if not isinstance(context, Tensor) or context.ndim == 0:
+        raise ValueError(f"context must be a tensor with its features last, got {context!r}.")
+    if context.is_floating_point() and context.dtype != like.dtype:
+        raise ValueError(
+            f"The context is {context.dtype} but the flow is {like.dtype}; "
+            f"pass context.to({like.dtype})."
+        )
+    return context
+
+
+def _checked_time(t: float | Tensor, t1: float, x: Tensor) -> float | Tensor:
+    if isinstance(t, Tensor):
+        # The end is compared in t's own precision, in which it may have been rounded up.
+        if can_read(t) and not (inside := (t >= 0) & (t <= t1)).all():
+            raise ValueError(f"t must lie in [0, {t1}], got {t[~inside].flatten()[0].item()}.")
+        return ordinary(t).to(device=x.device, dtype=x.dtype)
+    if not isinstance(t, Real) or not 0 <= t <= t1:
+        raise ValueError(f"t must be a number or a tensor within [0, {t1}], got {t!r}.")
+    return float(t)
+
+
+def _broadcast(
+    lead: tuple[int, ...], other: tuple[int, ...], name: str, given: Tensor
+) -> tuple[int, ...]:
+    if other == lead:
+        return lead
+    try:
+        return tuple(torch.broadcast_shapes(lead, other))
+    except (RuntimeError, ValueError):
+        raise ValueError(
+            f"{name} has shape {tuple(given.shape)}, which does not fit points with leading axes "
+            f"{lead}; give one for all the points, or one for each."
+        ) from None

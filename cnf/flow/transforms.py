@@ -1,0 +1,149 @@
+"""The standardising transform, from a flow's space to a table's columns."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Transform, constraints
+from torch.nn import functional
+
+from cnf.checks import whole_number
+
+Bounds = Sequence[float] | Tensor | None
+
+
+class ColumnTransform(Transform, nn.Module):
+    """Maps a flow's space to the data's: x = bound(shift + scale * (mixing @ y)).
+
+    `lower` and `upper` hold each column's bounds, with -inf and inf for none. A column with one
+    bound takes an exponential, and one with two a logistic function. `mixing` is lower
+    triangular, and present only with `whiten=True`. All are buffers: they move with the flow and
+    are part of its state. `fit` estimates them from data.
+
+    >>> import cnf, torch
+    >>> data = torch.tensor([[1.0, 100.0], [3.0, 300.0]])
+    >>> cnf.ColumnTransform.fit(data).inv(data)
+    tensor([[-1., -1.],
+            [ 1.,  1.]])
+    """
+
+    domain = constraints.real_vector
+    codomain = constraints.real_vector  # Outside the bounds, the inverse is not finite.
+    bijective = True
+    __hash__ = nn.Module.__hash__
+
+    lower: Tensor
+    upper: Tensor
+    shift: Tensor
+    scale: Tensor
+    mixing: Tensor | None
+    unmixing: Tensor | None
+
+    def __init__(
+        self, dim: int, *, lower: Bounds = None, upper: Bounds = None, whiten: bool = False
+    ) -> None:
+        nn.Module.__init__(self)
+        self._cache_size, self._inv = 0, None
+        dim = whole_number("dim", dim)
+        low, high = _bounds("lower", lower, dim, -math.inf), _bounds("upper", upper, dim, math.inf)
+        if not (low < high).all():
+            raise ValueError(f"Each lower bound must be below its upper one, got {lower}, {upper}.")
+        self.bounded = bool(low.isfinite().any() or high.isfinite().any())
+        self.register_buffer("lower", low.to(torch.get_default_dtype()))
+        self.register_buffer("upper", high.to(torch.get_default_dtype()))
+        self.register_buffer("shift", torch.zeros(dim))
+        self.register_buffer("scale", torch.ones(dim))
+        self.register_buffer("mixing", torch.eye(dim) if whiten else None)
+        self.register_buffer("unmixing", torch.eye(dim) if whiten else None)
+
+    @classmethod
+    def fit(
+        cls, data: Tensor, *, lower: Bounds = None, upper: Bounds = None, whiten: bool = False
+    ) -> "ColumnTransform":
+        """Return the transform whose inverse gives `data`, `(rows, dim)`, mean 0 and variance 1."""
+        if data.ndim != 2 or len(data) < 2 or not data.is_floating_point():
+            raise ValueError(
+                f"data must be floating-point with at least two rows, (rows, dim), "
+                f"got {data.dtype} of shape {tuple(data.shape)}."
+            )
+        dim = data.shape[1]
+        transform = cls(dim, lower=lower, upper=upper, whiten=whiten).double()
+        transform.lower = _bounds("lower", lower, dim, -math.inf)
+        transform.upper = _bounds("upper", upper, dim, math.inf)
+        free = transform._unbound(data.detach().cpu().double())
+        _require(free.isfinite().all(0), "has values that are not strictly inside its bounds")
+        transform.scale, transform.shift = torch.std_mean(free, 0, correction=0)
+        _require(transform.scale > 0, "is constant, so it has no density")
+        if whiten:
+            correlation = torch.atleast_2d(torch.corrcoef(free.T))
+            mixing, failed_at = torch.linalg.cholesky_ex(correlation)
+            independent = (mixing.diagonal() > 1e-6) & (torch.arange(dim) + 1 != failed_at)
+            _require(independent, "is a combination of the columns before it")
+            transform.mixing = mixing.contiguous()
+            transform.unmixing = torch.linalg.inv(mixing).contiguous()
+        return transform.to(data)
+
+    def _call(self, y: Tensor) -> Tensor:
+        u = self._affine(y)
+        if not self.bounded:
+            return u
+        below, above, low, high = self._limits()
+        # Each branch sees only its own columns, so that none overflows in another's.
+        one_sided = torch.where(below ^ above, u, 0.0).exp()
+        x = torch.where(below, low + one_sided, torch.where(above, high - one_sided, u))
+        return torch.where(below & above, low + (high - low) * u.sigmoid(), x)
+
+    def _inverse(self, x: Tensor) -> Tensor:
+        y = (self._unbound(x) - self.shift) / self.scale
+        return y if self.unmixing is None else functional.linear(y, self.unmixing)
+
+    def log_abs_det_jacobian(self, y: Tensor, x: Tensor) -> Tensor:
+        constant = self.scale.log().sum()
+        if self.mixing is not None:
+            constant = constant + self.mixing.diagonal().log().sum()
+        if not self.bounded:
+            return constant.expand(y.shape[:-1])
+        below, above, low, high = self._limits()
+        u = self._affine(y)
+        width = torch.where(below & above, high - low, 1.0)
+        logistic = width.log() - functional.softplus(u) - functional.softplus(-u)
+        one_sided = torch.where(below | above, u, 0.0)
+        return constant + torch.where(below & above, logistic, one_sided).sum(-1)
+
+    def _affine(self, y: Tensor) -> Tensor:
+        y = y if self.mixing is None else functional.linear(y, self.mixing)
+        return self.shift + self.scale * y
+
+    def _unbound(self, x: Tensor) -> Tensor:
+        if not self.bounded:
+            return x
+        below, above, low, high = self._limits()
+        from_below = torch.where(below, x - low, 1.0).log()
+        from_above = torch.where(above, high - x, 1.0).log()
+        return torch.where(below, from_below - from_above, torch.where(above, from_above, x))
+
+    def _limits(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return which columns are bounded below and above, and the bounds with 0 for none."""
+        below, above = self.lower.isfinite(), self.upper.isfinite()
+        return below, above, self.lower.where(below, 0.0), self.upper.where(above, 0.0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**nn.Module.__getstate__(self), "_inv": None}
+
+    def __repr__(self) -> str:
+        whiten = self.mixing is not None
+        return f"ColumnTransform({len(self.shift)}, bounded={self.bounded}, whiten={whiten})"
+
+
+def _bounds(name: str, given: Bounds, dim: int, default: float) -> Tensor:
+    bounds = torch.as_tensor([default] * dim if given is None else given, dtype=torch.float64).cpu()
+    if bounds.shape != (dim,):
+        raise ValueError(f"{name} must hold one bound for each of {dim} columns, got {given!r}.")
+    return bounds
+
+
+def _require(holds: Tensor, problem: str) -> None:
+    if not holds.all():
+        raise ValueError(f"Column {int(holds.logical_not().nonzero()[0])} {problem}.")
