@@ -1,0 +1,1 @@
+"""Reading and writing tables, choosing their columns, and toy densities."""

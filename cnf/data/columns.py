@@ -1,0 +1,139 @@
+"""Which columns a run models and conditions on, and how any later table becomes its inputs."""
+
+import math
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from cnf.data.cells import find_label, label
+from cnf.data.table import Table
+from cnf.errors import InputError, counted, listing, quoted, suggestion
+
+
+class ModelledColumn(BaseModel):
+    name: str
+    lower: float | None = None
+    upper: float | None = None
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return (
+            -math.inf if self.lower is None else self.lower,
+            math.inf if self.upper is None else self.upper,
+        )
+
+    def outside(self, values: np.ndarray) -> np.ndarray:
+        """Return the rows that are not strictly inside the bounds."""
+        lower, upper = self.bounds
+        return np.flatnonzero((values <= lower) | (values >= upper))
+
+
+class NumericContext(BaseModel):
+    """A context column that reaches the field standardised."""
+
+    kind: Literal["number"] = "number"
+    name: str
+    mean: float
+    scale: float
+
+    @property
+    def width(self) -> int:
+        return 1
+
+    def encode(self, table: Table, column: int) -> np.ndarray:
+        return ((table.numbers(column) - self.mean) / self.scale)[:, None]
+
+    def describe(self, encoded: np.ndarray) -> str:
+        return f"{self.name} = {self.mean + self.scale * encoded[0]:.4g}"
+
+
+class CategoricalContext(BaseModel):
+    """A context column of text that reaches the field one-hot."""
+
+    kind: Literal["category"] = "category"
+    name: str
+    levels: list[str]
+
+    @property
+    def width(self) -> int:
+        return len(self.levels)
+
+    def encode(self, table: Table, column: int) -> np.ndarray:
+        cells, codes = table.text(column), {}
+        for cell in dict.fromkeys(cells):
+            found = find_label(cell, self.levels)
+            if len(found) != 1:
+                raise InputError(
+                    f"{table.place(cells.index(cell), column)}: {quoted(cell)} is not a category "
+                    f"that the run was trained on; {suggestion(label(cell), self.levels)}"
+                )
+            codes[cell] = found[0]
+        return np.eye(self.width)[[codes[cell] for cell in cells]]
+
+    def describe(self, encoded: np.ndarray) -> str:
+        return f"{self.name} = {self.levels[encoded.argmax()]}"
+
+
+ContextColumn = Annotated[NumericContext | CategoricalContext, Field(discriminator="kind")]
+
+
+class Columns(BaseModel):
+    """A run's view of a table. `source` names all the training table's columns, in order."""
+
+    source: list[str]
+    modelled: list[ModelledColumn]
+    context: list[ContextColumn] = []
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.modelled]
+
+    @property
+    def context_names(self) -> list[str]:
+        return [column.name for column in self.context]
+
+    @property
+    def context_dim(self) -> int:
+        return sum(column.width for column in self.context)
+
+    def points(self, table: Table) -> np.ndarray:
+        """Return the modelled columns as (rows, dim) in float64."""
+        return np.column_stack([table.numbers(self._locate(table, name)) for name in self.names])
+
+    def encode_context(self, table: Table) -> np.ndarray | None:
+        """Return (rows, context_dim) in float64, or None for a run without context."""
+        if not self.context:
+            return None
+        return np.hstack([c.encode(table, self._locate(table, c.name)) for c in self.context])
+
+    def describe_context(self, encoded: np.ndarray) -> str:
+        """Say in the table's own terms what one encoded row stands for."""
+        parts = np.split(encoded, np.cumsum([column.width for column in self.context])[:-1])
+        return listing((c.describe(part) for c, part in zip(self.context, parts, strict=True)), 4)
+
+    def names_in(self, table: Table) -> list[str]:
+        """Return a table's column names, taking them from training if it has no header."""
+        if table.has_header:
+            return table.names
+        used = [name for name in self.source if name in self.names + self.context_names]
+        for layout in (self.source, used, self.context_names):
+            if len(layout) == len(table.names):
+                return layout
+        raise InputError(
+            f"{table.source} has {counted(len(table.names), 'column')} without names, and the run "
+            f"needs {len(used)}; give it {listing(map(quoted, used))} in this order, or a header."
+        )
+
+    def _locate(self, table: Table, name: str) -> int:
+        names = self.names_in(table)
+        if not table.has_header and name in names:
+            return names.index(name)
+        # A column that training knew by another name must never stand in by its letter case.
+        others = {label(other) for other in self.source} - {label(name)}
+        if all(label(names[index]) in others for index in find_label(name, names)):
+            raise InputError(
+                f"{table.source} has no column {quoted(name)}, which the run needs; add it, or "
+                f"rename one of {listing(map(quoted, names))}."
+            )
+        return table.index(name, "the run needs")

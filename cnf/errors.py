@@ -1,0 +1,47 @@
+"""Failures and notices that a user can act on. Each is one sentence: the place and the remedy."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A config, table, argument or run folder that cannot be used as it is."""
+
+
+class TrainingError(RuntimeError):
+    """Training that cannot go on."""
+
+
+class Notice(UserWarning):
+    """Something that was decided on the user's behalf, or that deserves a second look."""
+
+
+def notify(message: str) -> None:
+    warnings.warn(message, Notice, stacklevel=2)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listing(items: Iterable[object], limit: int = 12) -> str:
+    """Join items for a message, cutting a long list short."""
+    words = [str(item) for item in items]
+    rest = f" and {len(words) - limit:,} more" if len(words) > limit else ""
+    return ", ".join(words[:limit]) + rest
+
+
+def quoted(value: object, limit: int = 60) -> str:
+    """Show a user's value on one line, with control characters escaped."""
+    shown = " ".join(repr(value).splitlines())
+    return shown if len(shown) <= limit else shown[: limit - 3] + "..."
+
+
+def suggestion(name: str, valid: Iterable[str]) -> str:
+    """End a sentence with the nearest valid name, or with all of them when none is near."""
+    by_case = {option.casefold(): option for option in valid}
+    near = difflib.get_close_matches(name.casefold(), by_case, n=1)
+    if near:
+        return f"did you mean {by_case[near[0]]!r}?"
+    return f"use one of {listing(map(quoted, by_case.values()))}."

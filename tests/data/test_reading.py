@@ -1,0 +1,278 @@
+import bz2
+import gzip
+import io
+import lzma
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cnf.data.delimited import parse_delimited
+from cnf.data.dialect import TableFormat
+from cnf.data.reading import read_table
+from cnf.errors import InputError, Notice
+
+CLEAN = "id,größe,mass\n007,1.75,1070.5\n008,-1.5,55.25\n009,2,82\n"
+VALUES = [[1.75, 1070.5], [-1.5, 55.25], [2, 82]]
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **form):
+        path = tmp_path / "table.csv"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_table(path, TableFormat(**form))
+
+    return read
+
+
+def numbers(table, names=None):
+    indices = [table.index(n, "is read") for n in names] if names else range(len(table.names))
+    return np.column_stack([table.numbers(index) for index in indices]).tolist()
+
+
+def assert_clean(table):
+    assert numbers(table, ["größe", "mass"]) == VALUES
+    assert [cell.strip() for cell in table.text(table.index("id", "is read"))] == [
+        "007",
+        "008",
+        "009",
+    ]
+    assert len(table.names) == 3
+
+
+SAME = {
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "bars": CLEAN.replace(",", "|"),
+    "runs of spaces": "  " + CLEAN.replace(",", "  \t ").replace("\n", " \n   "),
+    "spaces around separators": CLEAN.replace(",", " , "),
+    "quoted header": CLEAN.replace("id,größe,mass", '"id" , "größe","mass" '),
+    "all quoted": '"' + CLEAN.replace(",", '","').replace("\n", '"\n"')[:-1],
+    "decimal commas": EUROPEAN,
+    "decimal commas between spaces": EUROPEAN.replace(";", " "),
+    "quoted decimal commas": '"' + EUROPEAN.replace(";", '","').replace("\n", '"\n"')[:-1],
+    "thousands commas": CLEAN.replace("1070.5", '"1,070.5"'),
+    "thousands points": EUROPEAN.replace("1070", "1.070"),
+    "thousands spaces": EUROPEAN.replace("1070", "1\u202f070"),
+    "exponents": CLEAN.replace("1.75", "175E-002").replace("82", "0.82D+02"),
+    "typographic digits": CLEAN.replace("-", "\u2212").replace("82", "\uff18\uff12"),
+    "decomposed accents": CLEAN.replace("ö", "o\u0308"),
+    "other letter case": CLEAN.replace("mass", "Mass"),
+    "windows line ends": CLEAN.replace("\n", "\r\n"),
+    "old mac line ends": CLEAN.replace("\n", "\r"),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n  \n,,\n"),
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "trailing separators in the rows only": CLEAN.replace("\n", ",\n").replace("mass,", "mass"),
+    "excel's separator line": "sep=;\n" + EUROPEAN,
+    "header in a comment": "# " + CLEAN.replace(",", " "),
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", SAME)
+def test_a_table_reads_the_same_however_it_was_saved(read, kind):
+    assert_clean(read(SAME[kind]))
+
+
+@pytest.mark.parametrize(
+    ("content", "notice"),
+    [
+        ("Survey of 2024\n\n" + CLEAN, "on line 1"),
+        ("Survey,,\nRows,3,\n" + CLEAN, "on line 1, 2"),
+        (",body,body\n" + CLEAN, "on line 1"),
+        ("# by me, today\n" + CLEAN + "# end\n", "on line 1, 6"),
+        (CLEAN.replace("009", "# 010,1,2\n009"), "on line 4"),
+        ("```csv\n" + CLEAN + "```\n", "on line 1, 6"),
+        (CLEAN.encode("latin-1"), "Latin-1"),
+    ],
+)
+def test_whatever_is_skipped_or_guessed_is_announced(read, content, notice):
+    with pytest.warns(Notice, match=notice):
+        assert_clean(read(content))
+
+
+def test_a_table_without_a_header_keeps_its_first_row(read):
+    with pytest.warns(Notice, match="no header"):
+        table = read("1.5 2\n3 4\n")
+    assert (table.names, numbers(table)) == (["x1", "x2"], [[1.5, 2], [3, 4]])
+
+
+def test_rows_that_begin_with_a_hash_are_not_comments(read):
+    table = read("#,x\n#1,0.5\n#N/A,1.5\n3,2.5\n")
+    assert table.names == ["#", "x"]
+    assert numbers(table, ["x"]) == [[0.5], [1.5], [2.5]]
+
+
+@pytest.mark.parametrize(
+    ("content", "column", "expected"),
+    [
+        ("x\n1,5\n2,25\n", "x", [1.5, 2.25]),
+        ("a;b;c;x\nu;v;w;1,5\nu;v;w;2,5\n", "x", [1.5, 2.5]),
+        ("tags,x\na;b,1.5\nc;d,2.5\n", "x", [1.5, 2.5]),
+        ("place,x\nRoom 123456 East,1.5\nRoom 654321 West,2\n", "x", [1.5, 2]),
+        ('note,x\n"a, ""b""\nc",1.5\nd,2\n', "x", [1.5, 2]),
+        ("x;y\n1,234;0,5\n2,345;1,5\n", "x", [1.234, 2.345]),
+        ('x,y\n"1,234",0.5\n"2,345",1.5\n', "x", [1234, 2345]),
+        ("x;y\n1.234;7\n2.345;8\n", "x", [1.234, 2.345]),
+        ("x\n1000000000.001\n0.30000000000000004\n", "x", [1000000000.001, 0.1 + 0.2]),
+    ],
+)
+def test_the_rest_of_a_table_settles_what_one_line_leaves_open(read, content, column, expected):
+    assert numbers(read(content), [column]) == [[value] for value in expected]
+
+
+def test_a_table_of_text_alone_has_a_header(read):
+    assert read("site\nNew York\nSan Remo\n").text(0) == ["New York", "San Remo"]
+    assert read("site,kind\nnorth,a\n").names == ["site", "kind"]
+
+
+def test_columns_numbered_by_pandas_are_not_a_row(read):
+    frame = pd.DataFrame(np.arange(8).reshape(4, 2) + 0.5)
+    with pytest.warns(Notice, match="numbers the columns"):
+        assert numbers(read(frame.to_csv(index=False))) == frame.to_numpy().tolist()
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "form", "expected"),
+    [
+        ("x;y\n1,234;7\n", "line 2, column 'x'.*--decimal", {"decimal": "comma"}, [[1.234, 7]]),
+        ("x;y\n1.234;0,5\n", "line 2, column 'x'.*--decimal", {"decimal": ","}, [[1234, 0.5]]),
+        ("1,5\n2,25\n", "--separator", {"separator": ";", "header": False}, [[1.5], [2.25]]),
+        ("2023,2024\n" + "0.5,1\n" * 3, "line 1.*--header", {"header": True}, [[0.5, 1]] * 3),
+        ("x,2024\n0.5,1\n0.5,1\n", "line 1.*--header", {"header": True}, [[0.5, 1]] * 2),
+        ("Title\nx\n1.5\n2.5\n", "line 2.*'x'", {"skip_lines": 1}, [[1.5], [2.5]]),
+        ("A title\n1.5,2\n3,4\n", "--skip-lines", {"skip_lines": 1}, [[1.5, 2], [3, 4]]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::cnf.errors.Notice")
+def test_an_ambiguous_table_is_refused_until_an_option_settles_it(
+    read, content, message, form, expected
+):
+    with pytest.raises(InputError, match=message):
+        numbers(read(content))
+    assert numbers(read(content, **form)) == expected
+
+
+def test_a_stated_encoding_is_used(read):
+    assert read("масса\n1.5\n".encode("cp1251"), encoding="cp1251").names == ["масса"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ("x,y\n", "no rows"),
+        ("# nothing\n", "only comments"),
+        ("x,y\n1.5,2\n\n3,\n", "line 4, column 'y': the value is missing"),
+        ("x,y\n1.5,2\nNaN,4\n", "line 3, column 'x': the value is missing"),
+        ("x,y\nNaN,NaN\n1.5,2\n3,4\n", "line 2, column 'x': the value is missing"),
+        ("NaN,NaN\n1.5,2\n3,4\n", "line 1, column 'x1': the value is missing"),
+        ("x,y\n1.5,2\n3,-inf\n", "line 3, column 'y': '-inf' is not finite"),
+        ("x,y\n1.5,2\n3,1_2\n", "'1_2' is not a number"),
+        ("x,y\n1.5,2\n3,10²\n", "'10²' is not a number"),
+        ("x,y\n1.5,2\n3,12 kg\n", "'12 kg' is not a number"),
+        ("x,y\nm,kg\n1.5,2\n3,4\n", "line 2.*units"),
+        ("x;y\n1,5;2\n2,5;2\n3.5;4\n", "line 4.*another decimal mark"),
+        ("x,y\n1.5,2\n3\n5,6\n7,8\n", "line 3 has 1 field where the table has 2"),
+        ("x,y\n1.5,2\n3,4,5\n5,6\n7,8\n", "line 3 has 3 fields"),
+        ("x,y\n3,4,5\n1.5,2\n5,6\n7,8\n", "line 2 has 3 fields"),
+        ('x,y\n1.5,2\n3,"4\n5,6\n', "line 3: a quoted field"),
+        ("id,x\na,1.5\nb,2\nTotal,3.5\n", "line 4.*totals"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged archive"),
+        (b"PAR1\x15\x04", "Parquet"),
+        (bytes(range(256)), "not a text file"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::cnf.errors.Notice")
+def test_a_fault_is_named_with_its_place(read, content, message):
+    with pytest.raises(InputError, match=message):
+        numbers(read(content))
+
+
+def test_a_path_that_is_not_a_file_is_named(tmp_path):
+    with pytest.raises(InputError, match=r"no file .*absent\.csv"):
+        read_table(tmp_path / "absent.csv")
+    with pytest.raises(InputError, match="is a folder"):
+        read_table(tmp_path)
+
+
+def saved(save, *arrays, **named):
+    buffer = io.BytesIO()
+    save(buffer, *arrays, **named)
+    return buffer.getvalue()
+
+
+def test_numpy_files_are_read_and_never_unpickled(read):
+    array = np.array(VALUES)
+    assert numbers(read(saved(np.save, array.astype(">f8")))) == VALUES
+    assert numbers(read(saved(np.savez, rows=array))) == VALUES
+    assert numbers(read(saved(np.savez, b=array[:, 1], a=array[:, 0])), ["a", "b"]) == VALUES
+    assert numbers(read(saved(np.save, np.rec.fromarrays(array.T, names="a,b"))), "ab") == VALUES
+    with pytest.raises(InputError, match="Python objects"):
+        read(saved(np.save, np.array([{}])))
+    with pytest.raises(InputError, match=r"x \(3, 2\), y \(3,\)"):
+        read(saved(np.savez, x=array, y=array[:, 0]))
+
+
+def test_a_workbook_is_refused_by_name(read):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as workbook:
+        workbook.writestr("xl/workbook.xml", "<workbook/>")
+    with pytest.raises(InputError, match="workbook"):
+        read(buffer.getvalue())
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        VALUES,
+        np.array(VALUES),
+        torch.tensor(VALUES, requires_grad=True),
+        pd.DataFrame(VALUES, columns=["a", "b"], index=[7, 7, 3]),
+        pd.DataFrame(VALUES).astype("Float64"),
+        pd.DataFrame(VALUES).astype(str),
+        {"a": [1.75, -1.5, 2], "b": torch.tensor([1070.5, 55.25, 82])},
+    ],
+)
+def test_tables_in_memory_are_read(source):
+    assert numbers(read_table(source)) == VALUES
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (np.zeros((2, 3, 4)), r"shape \(2, 3, 4\)"),
+        (np.zeros((0, 2)), "is empty"),
+        ([[1, 2], [3]], "unequal length"),
+        (np.array([1 + 2j]), "not a number"),
+        (np.ma.array([1.0, 2.0], mask=[0, 1]), "row 2, column 'x1': the value is missing"),
+        (pd.DataFrame({"a": [1, None]}, dtype="Int64"), "row 2, column 'a': the value is missing"),
+    ],
+)
+def test_faults_in_memory_are_named(source, message):
+    with pytest.raises(InputError, match=message):
+        numbers(read_table(source))
+
+
+@given(
+    rows=st.lists(st.tuples(*[st.floats(-1e12, 1e12)] * 2), min_size=1, max_size=6),
+    dialect=st.sampled_from([",.", ";.", ";,", "\t.", "\t,", " .", " ,", "|."]),
+)
+def test_numbers_come_back_exactly_in_every_dialect(rows, dialect):
+    separator, decimal = dialect
+    lines = [["a", "b"], ["0.5", "0.25"], *(map(repr, row) for row in rows)]
+    text = "\n".join(separator.join(line).replace(".", decimal) for line in lines)
+    assert numbers(parse_delimited(text, "table", TableFormat()))[1:] == [list(r) for r in rows]
