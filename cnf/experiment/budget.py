@@ -1,0 +1,46 @@
+"""How much of a run's steps or seconds is spent, and the learning rate that follows from it."""
+
+import math
+import time
+from collections.abc import Callable
+
+_WARM_UP = 0.02
+
+
+class Budget:
+    """Ends at `steps`, or `seconds` after it was made, whichever comes first."""
+
+    def __init__(
+        self,
+        steps: int | None,
+        seconds: float | None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.steps, self.seconds = steps, seconds
+        self.reserve = 0.0  # seconds kept back for the last validation
+        self._clock, self._start = clock, clock()
+        self._first_step_ended: float | None = None
+
+    @property
+    def elapsed(self) -> float:
+        return self._clock() - self._start
+
+    def spent(self, step: int) -> float:
+        """Return the share used after `step` steps, from 0 to 1. There is always a first step."""
+        if step == 0:
+            return 0.0
+        elapsed = self.elapsed
+        if self._first_step_ended is None:
+            self._first_step_ended = elapsed
+        shares = [] if self.steps is None else [step / self.steps]
+        if self.seconds is not None:
+            # Reading and compiling count against the deadline, but must not eat the warm-up.
+            span = self.seconds - self.reserve - self._first_step_ended
+            shares.append((elapsed - self._first_step_ended) / span if span > 0 else 1.0)
+        return min(1.0, max(shares))
+
+
+def learning_rate_factor(spent: float) -> float:
+    """A short linear rise, then half a cosine down to zero."""
+    rise = min(1.0, 0.1 + 0.9 * spent / _WARM_UP)
+    return rise * (1 + math.cos(math.pi * spent)) / 2

@@ -1,0 +1,224 @@
+"""The config's schema. A key may be added, and a default improved; none may be taken away."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from cnf.data.dialect import TableFormat, decimal_named, separator_named
+from cnf.data.toys import TOYS
+from cnf.errors import quoted
+from cnf.experiment.values import (
+    Count,
+    Names,
+    Number,
+    Positive,
+    Share,
+    Weight,
+    Whole,
+    Widths,
+    choice,
+    or_auto,
+)
+
+DEFAULT_STEPS = 2000
+DEFAULT_TOY_ROWS = 50_000
+_ACTIVATIONS = ("silu", "tanh", "softplus", "gelu", "sigmoid", "sine")
+_FIXED_STEP_METHODS = ("euler", "midpoint", "rk4")
+
+
+class Section(BaseModel):
+    """A group of keys. One with a `shorthand` may be written as that key's value alone."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+    shorthand: ClassVar[str | None] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expanded(cls, value: Any) -> Any:
+        return cls.expand(value)
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        if value is None:
+            return {}
+        if cls.shorthand is None or isinstance(value, Mapping | cls):
+            return value
+        return {cls.shorthand: value}
+
+
+class DataConfig(Section):
+    shorthand = "path"
+
+    path: Any = None  # or, in Python, the table itself
+    toy: Annotated[str, choice(TOYS)] | None = None
+    rows: Annotated[Count, Field(le=10**8)] | None = None
+    drop: Names = []
+    context: Names = []
+    validation: Share = 0.1
+    test: Share = 0.1
+    separator: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    skip_lines: Annotated[Whole, Field(ge=0, le=10**9)] = 0
+    encoding: str | None = None
+
+    @field_validator("separator")
+    @classmethod
+    def _separator(cls, value: str | None) -> str | None:
+        return None if value is None else separator_named(value)
+
+    @field_validator("decimal")
+    @classmethod
+    def _decimal(cls, value: str | None) -> str | None:
+        return None if value is None else decimal_named(value)
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.path is None) == (self.toy is None):
+            raise ValueError("it needs one source; set either data.path or data.toy.")
+        if self.toy is None and self.rows is not None:
+            raise ValueError("data.rows is the size of a toy; remove it to use the whole table.")
+        if self.validation + self.test >= 1:
+            raise ValueError("validation and test leave no rows to train on; lower them.")
+        if self.toy is not None:
+            self.rows = self.rows or DEFAULT_TOY_ROWS
+        return self
+
+    @property
+    def table_format(self) -> TableFormat:
+        return TableFormat(
+            self.separator, self.decimal, self.header, self.skip_lines, self.encoding
+        )
+
+
+class TransformConfig(Section):
+    shorthand = "kind"
+
+    kind: Annotated[str, choice(["standardize", "whiten"])] = "standardize"
+    positive: Names = []
+    bounded: dict[str, list[Number | None]] = {}
+
+    @model_validator(mode="after")
+    def _ordered_bounds(self) -> Self:
+        for name, pair in self.bounded.items():
+            ends = [-math.inf, math.inf]
+            limits = [end if v is None else v for v, end in zip(pair, ends, strict=False)]
+            if len(pair) != 2 or not limits[0] < limits[1]:
+                raise ValueError(f"{quoted(name)} has bounds {pair}; write [lower, upper].")
+            if name in self.positive:
+                raise ValueError(f"{quoted(name)} is both positive and bounded; keep one.")
+            pair[:] = [limit if math.isfinite(limit) else None for limit in limits]
+        return self
+
+    @property
+    def bounds(self) -> dict[str, tuple[float | None, float | None]]:
+        positive = dict.fromkeys(self.positive, (0.0, None))
+        return {**positive, **{name: (low, high) for name, (low, high) in self.bounded.items()}}
+
+
+class ModelConfig(Section):
+    hidden: Widths = [128, 128]
+    activation: Annotated[str, choice(_ACTIVATIONS)] = "silu"
+    time: Annotated[str, choice(["gate", "concat", "none"])] = "gate"
+    time_degree: Annotated[Count, Field(le=100)] = 1
+    affine: bool = False
+    blocks: Annotated[Count, Field(le=1000)] = 1
+    t1: Positive = 1.0
+    transform: TransformConfig = Field(default_factory=TransformConfig)
+
+
+class SolverConfig(Section):
+    shorthand = "method"
+
+    method: str = "tsit5"
+    steps: Annotated[Count | Literal["auto"] | None, or_auto("a whole number above 0")] = None
+    rtol: Positive = 1e-5
+    atol: Positive = 1e-5
+    max_steps: Count = 10_000
+    max_step_size: Positive | None = None
+    adjoint: Annotated[str, choice(["direct", "checkpoint", "backsolve"])] = "direct"
+
+    @model_validator(mode="after")
+    def _fixed_unless_asked(self) -> Self:
+        """Take the fastest way, fixed steps, unless a key speaks of adaptive ones."""
+        given = set(self.model_fields_set)
+        adaptive = given & {"rtol", "atol", "max_step_size"} or self.adjoint == "backsolve"
+        if "method" not in given and (self.steps or not (adaptive or "steps" in given)):
+            self.method = "rk4"
+        if not self.method.casefold().startswith("scipy:"):
+            self.method = self.method.strip().casefold()
+        if self.method in _FIXED_STEP_METHODS and self.steps is None:
+            self.steps = "auto"
+        if "adjoint" not in given and self.steps is None:
+            self.adjoint = "checkpoint"  # the number of steps, and so the graph, has no bound
+        return self
+
+
+class TraceConfig(Section):
+    shorthand = "kind"
+
+    kind: Annotated[str, choice(["exact", "hutchinson", "hutchplusplus"])] = "exact"
+    probes: Count | None = None
+    noise: Annotated[str, choice(["rademacher", "gaussian"])] | None = None
+
+    @model_validator(mode="after")
+    def _keys_of_the_kind(self) -> Self:
+        if self.kind == "exact":
+            if self.probes or self.noise:
+                raise ValueError("the exact trace has no probes; set trace.kind, or remove them.")
+            return self
+        fewest = 2 if self.kind == "hutchplusplus" else 1
+        self.probes, self.noise = self.probes or fewest, self.noise or "rademacher"
+        if self.probes < fewest:
+            raise ValueError(f"{self.kind} needs at least {fewest} probes; raise trace.probes.")
+        return self
+
+
+class LikelihoodConfig(Section):
+    shorthand = "kind"
+
+    kind: Annotated[str, choice(["likelihood"])] = "likelihood"
+    kinetic: Weight = 0.0
+    jacobian_norm: Weight = 0.0
+
+
+class TrainConfig(Section):
+    steps: Count | None = None
+    seconds: Positive | None = None
+    batch_size: Count = 256
+    learning_rate: Positive = 3e-3
+    compile: Annotated[bool | Literal["auto"], or_auto("true or false")] = "auto"
+
+    @model_validator(mode="after")
+    def _some_budget(self) -> Self:
+        if self.steps is None and self.seconds is None:
+            self.steps = DEFAULT_STEPS
+        return self
+
+
+class Config(Section):
+    data: DataConfig | None = None
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    solver: SolverConfig = Field(default_factory=SolverConfig)
+    trace: TraceConfig = Field(default_factory=TraceConfig)
+    objective: LikelihoodConfig = Field(default_factory=LikelihoodConfig)
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
+    device: str = "auto"
+    dtype: Annotated[str, choice(["float32", "float64"])] = "float32"
+
+    @field_validator("device")
+    @classmethod
+    def _device(cls, value: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", value.casefold()):
+            raise ValueError(f"{quoted(value)} is not a device; use auto, cpu, cuda or cuda:N.")
+        return value.casefold()
+
+    @model_validator(mode="after")
+    def _objective_has_its_data(self) -> Self:
+        if self.data is None:
+            raise ValueError("there is no data to fit; add a line such as data: {path: table.csv}.")
+        return self

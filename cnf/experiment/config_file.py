@@ -1,0 +1,161 @@
+"""From a file or a dict, and KEY=VALUE overrides, to a validated config; and back to YAML."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from cnf.data.files import decode, read_bytes
+from cnf.errors import InputError, quoted, suggestion
+from cnf.experiment.config import Config, DataConfig, Section
+from cnf.experiment.yaml_text import KeyPath, parse_yaml
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+_EXPECTED = {
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a finite number",
+    "bool": "true or false",
+    "string": "text",
+    "list": "a list, such as [a, b]",
+    "too": "a list with at least one entry",
+    "dict": "a group of `key: value` lines",
+    "model": "a group of `key: value` lines",
+}
+
+
+def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
+    """Validate a config. Its table's path comes back relative to the working folder."""
+    places: dict[KeyPath, str]
+    if isinstance(source, Mapping):
+        name, raw, places = "the config", dict(source), {}
+    elif isinstance(source, str | os.PathLike):
+        name, (raw, places) = str(source), _read(Path(source).expanduser())
+    else:
+        raise InputError(
+            f"A config is a path or a dict, not {type(source).__name__}; "
+            "to fit a table, pass {'data': {'path': table}}."
+        )
+    for override in overrides:
+        keys, value = _parse_override(override)
+        raw = _with_value(raw, keys, value, Config)
+        places = {path: place for path, place in places.items() if path[: len(keys)] != keys}
+        places[keys] = f"The override {quoted(override)}"
+    try:
+        return Config.model_validate(raw)
+    except ValidationError as error:
+        # A misspelt key explains whatever else is missing, so it is reported first.
+        fault = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
+        raise InputError(_explain(fault, places, name)) from None
+
+
+def dump_config(config: Config, folder: Path) -> str:
+    """Write out every key, for a file in `folder`. A table held in memory is left out."""
+    plain = config.model_dump(exclude={"data": {"path"}})
+    if config.data is not None:
+        path = config.data.path
+        on_disk = isinstance(path, str | os.PathLike)
+        plain["data"] = {"path": _relative(Path(path), folder) if on_disk else None} | plain["data"]
+    return yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
+
+
+def anchor_paths(raw: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Make the relative paths of a file in `folder` relative to the working folder."""
+    section = DataConfig.expand(raw.get("data"))
+    if not isinstance(section.get("path"), str):
+        return raw
+    return raw | {"data": section | {"path": str(folder / Path(section["path"]).expanduser())}}
+
+
+def _relative(path: Path, folder: Path) -> str:
+    path = path.expanduser().resolve()
+    try:
+        return Path(os.path.relpath(path, folder.resolve())).as_posix()
+    except ValueError:  # another drive
+        return str(path)
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[KeyPath, str]]:
+    if {".csv", ".tsv", ".npy", ".npz"}.intersection(map(str.lower, path.suffixes[-2:])):
+        raise InputError(
+            f"{path} is a table, not a config; give a YAML file with data: {{path: {path.name}}}."
+        )
+    raw, lines = parse_yaml(decode(read_bytes(path), str(path)), str(path))
+    if not isinstance(raw, dict | None):
+        raise InputError(f"{path} is not a config; write lines such as data: {{path: table.csv}}.")
+    places = {keys: f"{path}, line {line}" for keys, line in lines.items()}
+    return anchor_paths(raw or {}, path.parent), places
+
+
+def _parse_override(override: str) -> tuple[tuple[str, ...], Any]:
+    key, equals, text = override.partition("=")
+    keys = tuple(key.strip().split("."))
+    if not equals or not all(keys):
+        raise InputError(
+            f"{quoted(override)} is not an override; write KEY=VALUE, such as train.steps=500."
+        )
+    if text.lstrip().startswith(("[", "{", '"', "'")) or text.strip() in ("", "null", "~"):
+        return keys, parse_yaml(text, f"The override {quoted(override)}")[0]
+    return keys, text  # as it is, for paths and separators that YAML would trip over
+
+
+def _with_value(raw: Any, keys: tuple[str, ...], value: Any, section: type[Section] | None) -> Any:
+    if not keys:
+        return value
+    if section is not None:
+        raw = section.expand(raw)
+    group = dict(raw) if isinstance(raw, Mapping) else {}
+    inner = None if section is None else _subsection(section, keys[0])
+    return group | {keys[0]: _with_value(group.get(keys[0]), keys[1:], value, inner)}
+
+
+def _subsection(section: type[Section], key: str | int) -> type[Section] | None:
+    field = section.model_fields.get(str(key))
+    kinds = () if field is None else (field.annotation, *get_args(field.annotation))
+    return next((k for k in kinds if isinstance(k, type) and issubclass(k, Section)), None)
+
+
+def _section_at(path: KeyPath) -> type[Section]:
+    section: type[Section] = Config
+    for key in path:
+        section = _subsection(section, key) or section
+    return section
+
+
+def all_keys(section: type[Section], prefix: str = "") -> list[str]:
+    keys = []
+    for key in section.model_fields:
+        inner = _subsection(section, key)
+        keys += [prefix + key, *(all_keys(inner, f"{prefix}{key}.") if inner else [])]
+    return keys
+
+
+def _explain(fault: ErrorDetails, places: dict[KeyPath, str], name: str) -> str:
+    path, value = fault["loc"], fault["input"]
+    known = [path[:length] for length in range(len(path), 0, -1) if path[:length] in places]
+    below = [keys for keys in places if path and keys[: len(path)] == path]
+    place = places[(known or below)[0]] if known or below else name
+    key = ".".join(part for part in path if isinstance(part, str))
+    if fault["type"] in ("extra_forbidden", "invalid_key"):
+        return f"{place}: unknown key {quoted(key)}; {_key_remedy(path)}"
+    if fault["type"] == "value_error":
+        return f"{place}: {f'in {key}, ' if key else ''}{fault['ctx']['error']}"
+    expected = _EXPECTED.get(fault["type"].split("_")[0])
+    expected = expected or fault["msg"].removeprefix("Input should be ")
+    found = "has no value" if value is None else f"is {quoted(value)}"
+    return f"{place}: {key} {found}; make it {expected}."
+
+
+def _key_remedy(path: KeyPath) -> str:
+    key = str(path[-1])
+    if ":" in key:
+        return "put a space after the colon."
+    elsewhere = [full for full in all_keys(Config) if key in (full, full.rpartition(".")[2])]
+    if elsewhere:
+        return f"it belongs at {' or '.join(elsewhere)}, with each part on a level of its own."
+    return suggestion(key, _section_at(path[:-1]).model_fields)

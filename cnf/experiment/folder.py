@@ -1,0 +1,94 @@
+"""The run folder's format: its files, and reading them without running anything from them."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from pydantic import BaseModel
+from safetensors import SafetensorError
+
+from cnf.data.columns import Columns
+from cnf.data.files import atomic_write
+from cnf.errors import InputError
+from cnf.experiment.building import Architecture
+
+FORMAT = 1
+KIND = "cnf-toolkit run"
+
+MANIFEST = "run.json"
+CONFIG = "config.yaml"
+WEIGHTS = "weights.safetensors"
+DATA = "data.safetensors"
+LOG = "log.csv"
+METRICS = "metrics.json"
+DENSITY_FIGURE = "density.png"
+TRAINING_FIGURE = "training.png"
+# The manifest is last: a folder becomes a run when it arrives.
+FILES = (CONFIG, WEIGHTS, DATA, LOG, METRICS, DENSITY_FIGURE, TRAINING_FIGURE, MANIFEST)
+
+
+class Manifest(BaseModel):
+    """With the weights, all that is needed to rebuild the density."""
+
+    kind: str = KIND
+    format: int = FORMAT
+    written_by: str
+    dtype: Literal["float32", "float64"]
+    model: Architecture
+    columns: Columns
+
+
+def is_run(folder: Path) -> bool:
+    try:
+        return json.loads((folder / MANIFEST).read_bytes())["kind"] == KIND
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if not folder.exists():
+        raise InputError(f"There is no run at {folder}; give the folder that `cnf train` wrote.")
+    if not (folder / MANIFEST).is_file():
+        raise InputError(
+            f"{folder} is not a run, as it holds no {MANIFEST}; "
+            "give the folder that `cnf train` wrote."
+        )
+    with reading(folder / MANIFEST) as path:
+        plain = json.loads(path.read_bytes())
+        version = plain["format"]
+        newer = plain["kind"] == KIND and version > FORMAT
+        manifest = None if newer else Manifest.model_validate(plain)
+    if manifest is None:
+        raise InputError(
+            f"{folder} has run format {version}, and this release reads up to {FORMAT}; "
+            "upgrade cnf-toolkit."
+        )
+    return manifest
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[Path]:
+    """Turn whatever goes wrong with one of a run's files into a sentence that names it."""
+    remedy = "restore it from a copy of the run, or train again."
+    if not path.is_file():
+        raise InputError(f"{path} is missing; {remedy}")
+    try:
+        yield path
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        RuntimeError,
+        SafetensorError,
+        yaml.YAMLError,
+    ) as error:
+        raise InputError(f"{path} is damaged or belongs to another run; {remedy}") from error
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)
+    with atomic_write(path) as scratch:
+        scratch.write_text(text + "\n", encoding="utf-8")

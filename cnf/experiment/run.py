@@ -1,0 +1,174 @@
+"""A saved run: its flow, its records, and its density on tables."""
+
+import copy
+import json
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import safetensors.torch
+import torch
+import yaml
+from torch import Tensor
+
+from cnf.data.reading import read_table
+from cnf.data.table import Table
+from cnf.errors import InputError, listing, quoted
+from cnf.experiment import building
+from cnf.experiment import folder as layout
+from cnf.experiment.config_file import anchor_paths
+from cnf.experiment.density import RowDensity, report_failures, summarise
+from cnf.flow.model import CNF
+from cnf.flow.results import Derivatives
+from cnf.flow.transforms import ColumnTransform
+
+
+class Run:
+    """What `cnf.train` returns and `Run.open` reads back.
+
+    A `table` is a path, a data frame, an array or a tensor. Its columns are matched by name, or by
+    position if it has no names. The methods compute in float64, in the table's own units.
+    """
+
+    folder: Path
+    flow: CNF
+    config: dict[str, Any]
+    metrics: dict[str, Any]
+    history: pd.DataFrame
+    _manifest: layout.Manifest
+    _weights: building.Weights
+
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str], device: str | torch.device = "cpu") -> Self:
+        """Read a run folder of this release or any earlier one. Nothing in it is executed."""
+        run = cls()
+        run.folder = Path(folder).expanduser()
+        run._manifest, run._weights = _read_model(run.folder, device)
+        run.flow = run._flow_copy()
+        with layout.reading(run.folder / layout.CONFIG) as path:
+            run.config = anchor_paths(dict(yaml.safe_load(path.read_bytes())), run.folder.resolve())
+        with layout.reading(run.folder / layout.METRICS) as path:
+            run.metrics = dict(json.loads(path.read_bytes()))
+        with layout.reading(run.folder / layout.LOG) as path:
+            run.history = pd.read_csv(path)
+        return run
+
+    @property
+    def columns(self) -> list[str]:
+        """The modelled columns, in the order of the flow's coordinates."""
+        return self._manifest.columns.names
+
+    @property
+    def context_columns(self) -> list[str]:
+        return self._manifest.columns.context_names
+
+    def encode(self, table: Any) -> tuple[Tensor, Tensor | None]:
+        """Return `x` and `context` as `run.flow` takes them, in its dtype and on its device."""
+        points, context = self._arrays(read_table(table))
+        tensor = RowDensity(self.flow).tensor
+        return tensor(points), None if context is None else tensor(context)
+
+    def log_prob(self, table: Any) -> Tensor:
+        """Return each row's log-density: -inf outside the bounds, NaN if the solver fails."""
+        table = read_table(table)
+        log_prob = self._density.log_prob(*self._arrays(table))
+        report_failures(log_prob, table.source, table.row_name)
+        return log_prob
+
+    def derivatives(self, table: Any) -> Derivatives:
+        """Return each row's log-density with its derivatives, or NaN if the solver fails."""
+        table = read_table(table)
+        derivatives = self._density.derivatives(*self._arrays(table))
+        report_failures(derivatives.log_prob, table.source, table.row_name)
+        return derivatives
+
+    def evaluate(self, table: Any = None) -> dict[str, Any]:
+        """Return `mean_log_prob`, `standard_error` and `rows`, by default of the held-out rows."""
+        if table is None:
+            for split in ("test", "validation"):
+                if self.metrics.get(split):
+                    return {**self.metrics[split], "split": split}
+            raise InputError(f"{self.folder} has no held-out figure; give a table to evaluate.")
+        table = read_table(table)
+        for column, values in zip(
+            self._manifest.columns.modelled, self._arrays(table)[0].T, strict=True
+        ):
+            if len(outside := column.outside(values)):
+                raise InputError(
+                    f"{table.source}, {table.row_name(outside[0])}: {quoted(column.name)} is "
+                    f"outside {column.bounds}, where the density is zero and the mean would be -inf; "
+                    "correct or delete such rows."
+                )
+        return summarise(self.log_prob(table))
+
+    def sample(
+        self, n: int, *, context: Any = None, generator: torch.Generator | None = None
+    ) -> pd.DataFrame:
+        """Draw `n` rows; with a `context` table, `n` for each of its rows in turn."""
+        if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 1:
+            raise InputError(f"Cannot draw {quoted(n)} samples; ask for a whole number above 0.")
+        if self.context_columns and context is None:
+            raise InputError(
+                f"The run is conditional on {listing(map(quoted, self.context_columns))}; "
+                "give a table of those columns as --context."
+            )
+        if context is not None and not self.context_columns:
+            raise InputError("The run was trained without context columns; leave --context out.")
+        encoded = (
+            None if context is None else self._manifest.columns.encode_context(read_table(context))
+        )
+        given = None if encoded is None else self._density.tensor(encoded)
+        points = self._density.flow.sample(int(n), context=given, generator=generator)
+        points = points if given is None else points.transpose(0, 1).flatten(0, 1)
+        return pd.DataFrame(points.cpu().numpy(), columns=self.columns)
+
+    def __repr__(self) -> str:
+        given = f", context_columns={self.context_columns}" if self.context_columns else ""
+        return f"Run({str(self.folder)!r}, columns={self.columns}{given})"
+
+    @cached_property
+    def _density(self) -> RowDensity:
+        return RowDensity(_assemble(self._manifest, self._weights, "float64"))
+
+    def _flow_copy(self) -> CNF:
+        return _assemble(self._manifest, self._weights, self._manifest.dtype)
+
+    def _arrays(self, table: Table) -> tuple[np.ndarray, np.ndarray | None]:
+        return self._manifest.columns.points(table), self._manifest.columns.encode_context(table)
+
+
+def load(folder: str | os.PathLike[str], device: str | torch.device = "cpu") -> CNF:
+    """Return a run's flow, in the table's units, with a converged solver and the exact trace."""
+    manifest, weights = _read_model(Path(folder).expanduser(), device)
+    return _assemble(manifest, weights, manifest.dtype)
+
+
+def _read_model(
+    folder: Path, device: str | torch.device
+) -> tuple[layout.Manifest, building.Weights]:
+    manifest, device = layout.read_manifest(folder), building.find_device(device)
+    shape, columns = manifest.model, manifest.columns
+    with layout.reading(folder / layout.MANIFEST):
+        transform = ColumnTransform(
+            len(columns.names), **building.transform_options(shape, columns)
+        )
+        weights = building.Weights(building.build_blocks(shape, columns), transform).double()
+    with layout.reading(folder / layout.WEIGHTS) as path:
+        weights.load_state_dict(safetensors.torch.load(path.read_bytes()))
+    return manifest, weights.to(device)
+
+
+def _assemble(manifest: layout.Manifest, weights: building.Weights, dtype_name: str) -> CNF:
+    """Build on a copy, since casting to float32 would round the transform for good."""
+    own, dtype = copy.deepcopy(weights), getattr(torch, dtype_name)
+    flow = CNF(
+        list(own.blocks),
+        len(manifest.columns.names),
+        transform=own.transform,
+        t1=manifest.model.t1,
+        solver=building.converged_solver(dtype),
+    )
+    return flow.to(next(own.parameters()).device, dtype)

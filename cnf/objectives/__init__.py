@@ -1,0 +1,1 @@
+"""What training minimises. Each objective follows `cnf.objectives.base.Objective`."""
