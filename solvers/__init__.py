@@ -11,6 +11,7 @@ from solvers.errors import (
 )
 from solvers.options import Backsolve, Solver
 from solvers.problem import Stats
+from solvers.scanning import scan
 from solvers.solution import Solution, solve
 
 __all__ = [
@@ -25,5 +26,6 @@ __all__ = [
     "SolverWarning",
     "Stats",
     "StepUnderflowError",
+    "scan",
     "solve",
 ]

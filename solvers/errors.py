@@ -14,9 +14,9 @@ class SolverError(RuntimeError):
     """
 
     def __init__(self, problem: str, remedy: str, time: float, samples: Iterable[int]) -> None:
-        self.time = time
+        self.time = float(time)
         self.samples = list(samples)
-        super().__init__(problem, remedy, time, self.samples)  # pickle rebuilds from these
+        super().__init__(problem, remedy, self.time, self.samples)  # pickle rebuilds from these
 
     def __str__(self) -> str:
         problem, remedy = self.args[:2]

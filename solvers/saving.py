@@ -10,6 +10,7 @@ from torch import Tensor
 
 from solvers.errors import AdjointError
 from solvers.host import can_read, is_forward_mode
+from solvers.norm import where
 from solvers.runge_kutta import Step
 from solvers.span import Span, Time, as_time
 from solvers.state import State, per_sample
@@ -26,6 +27,14 @@ class SaveTimes:
     times: Sequence[Time] = ()
     progress: Sequence[Time] = ()
     bounds: Sequence[tuple[float, float]] = ()
+
+    def detached(self) -> "SaveTimes":
+        """The same points without derivatives, as numbers wherever that is possible."""
+        progress = [
+            at.detach() if isinstance(at, Tensor) and low != high else low
+            for at, (low, high) in zip(self.progress, self.bounds, strict=True)
+        ]
+        return SaveTimes((), progress, self.bounds)
 
     def shared_progress(self, method: str) -> list[float]:
         """Each time's progress as a number, for a back end that can use nothing else."""
@@ -114,26 +123,28 @@ def _as_times(save_at: object, span: Span, batch: int | None) -> list[Time]:
 
 
 def _place(time: Time, span: Span, rounding: float) -> tuple[Time, tuple[float, float]]:
-    start, end, length = span.start, span.end, span.length
-    offset = time - start
+    if isinstance(time, Tensor) or isinstance(span.length, Tensor):
+        return _place_tensor(span.tensor(time), span, rounding)
+    start, end = float(span.start), float(span.end)
     slack = rounding * (abs(start) + abs(end))
-    # Written so that a NaN time is outside, and a NaN span is left to poison its own sample.
-    outside = (abs(offset - length / 2) > abs(length) / 2 + slack) | (time != time)
-    if not isinstance(offset, Tensor):
-        if outside:
-            raise _outside(time, start, end)
-        fraction = _clip(offset / length) if length else 0.0
-        return fraction, (fraction, fraction)
+    if not min(start, end) - slack <= time <= max(start, end) + slack:
+        raise _outside(time, start, end)
+    progress = _clip((time - start) / (end - start)) if start != end else 0.0
+    return progress, (progress, progress)
 
-    length = span.tensor(length)
-    empty = length == 0
-    progress = offset / torch.where(empty, 1.0, length)
+
+def _place_tensor(time: Tensor, span: Span, rounding: float) -> tuple[Time, tuple[float, float]]:
+    start, end = span.tensor(span.start), span.tensor(span.end)
+    empty = start == end
+    progress = (time - start) / torch.where(empty, 1.0, end - start)
     if not can_read(progress):
         return progress, (0.0, 1.0)
-    if torch.as_tensor(outside).any():
-        sample = int(torch.as_tensor(outside).reshape(-1).nonzero()[0])
-        at = span.tensor(time).detach().expand_as(progress).reshape(-1)[sample].item()
-        raise _outside(at, span.time_of(sample, 0.0), span.time_of(sample, 1.0))
+    slack = rounding * (start.abs() + end.abs())
+    # A NaN among a sample's own t0 and t1 is left to poison that sample, as one in y0 would.
+    outside = (time < start.minimum(end) - slack) | (time > start.maximum(end) + slack)
+    if samples := where((outside | time.isnan()).reshape(-1)):
+        value = time.detach().expand_as(progress).reshape(-1)[samples[0]].item()
+        raise _outside(value, span.time_of(samples[0], 0.0), span.time_of(samples[0], 1.0))
     if not _is_constant(progress) and empty.any():
         raise AdjointError(
             "Saved states have no derivative in time where t0 equals t1: "
@@ -154,7 +165,7 @@ def _clip(progress: float) -> float:
     return min(1.0, max(0.0, progress))
 
 
-def _outside(time: Time, start: Time, end: Time) -> ValueError:
+def _outside(time: float, start: float, end: float) -> ValueError:
     return ValueError(
         f"save_at holds {time:g}, which is outside the span from {start:g} to {end:g}: "
         "remove it, or widen t0 and t1."

@@ -7,15 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solvers.ambient import modules_of
-from solvers.checkpoint import Checkpoints
-from solvers.norm import SampleNorm
+from solvers import backsolve, recorded
 from solvers.options import Solver
-from solvers.problem import Field, Problem, Stats
+from solvers.problem import Field, Stats
 from solvers.saving import locate
 from solvers.span import Span, as_time
-from solvers.state import State, as_state, batch_size, structured_like
-from solvers.stepping import Stepper, integrate
+from solvers.state import as_state, batch_size, structured_like
 
 _DEFAULT_SOLVER = Solver()
 
@@ -61,16 +58,20 @@ def solve(
     like, batch = state[0], batch_size(state)
     span = Span(as_time("t0", t0, like, batch), as_time("t1", t1, like, batch), like)
     saves = locate(save_at, span, batch)
+    if shape := next((t.shape for t in saves.times if isinstance(t, Tensor) and t.ndim), None):
+        # Backsolve runs between the save times, and f must get one shape of t throughout.
+        span = Span(span.tensor(span.start).expand(shape), span.end, like)
     field = Field(f, y0, tuple(args))
+    params = _as_params(params)
     stats, backward_stats = Stats(), Stats()
 
-    checkpoints = None
-    if solver.adjoint == "checkpoint":
-        checkpoints = Checkpoints.if_useful(modules_of(f, args), like.device)
-    problem = Problem.of(field, span, SampleNorm(batch), stats)
-    y1, saved = integrate(Stepper(problem, checkpoints, backward_stats), state, solver, saves)
-
-    stacked = None if save_at is None else structured_like(y0, _stack(saved, state))
+    if solver.adjoint in ("direct", "checkpoint") or not torch.is_grad_enabled():
+        y1, saved = recorded.integrate(field, state, span, solver, saves, stats, backward_stats)
+    else:
+        y1, saved = backsolve.integrate(
+            field, state, span, solver, saves, params, stats, backward_stats
+        )
+    stacked = None if save_at is None else structured_like(y0, saved)
     return Solution(structured_like(y0, y1), stacked, stats, backward_stats)
 
 
@@ -83,7 +84,13 @@ def _check_call(f: object, solver: object, args: object) -> None:
         raise TypeError(f"args must be a tuple, not a {type(args).__name__}: write args=(value,).")
 
 
-def _stack(states: list[State], like: State) -> State:
-    if not states:
-        return tuple(part.new_empty(0, *part.shape) for part in like)
-    return tuple(torch.stack(parts) for parts in zip(*states, strict=True))
+def _as_params(params: Iterable[Tensor]) -> list[Tensor]:
+    # Iterating over a lone tensor would declare its rows, which f never sees.
+    tensors = [params] if isinstance(params, Tensor) else list(params)
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(
+                f"params must hold tensors, not a {type(tensor).__name__}: "
+                "for a module, pass module.parameters()."
+            )
+    return tensors

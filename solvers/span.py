@@ -36,13 +36,24 @@ class Span:
             return time
         return torch.full((), time, dtype=self.dtype, device=self.device)
 
+    def at(self, progress: Time, *, clip: bool = True) -> Time:
+        """The time at a progress. Each half counts from its own end, so both ends are exact."""
+        if isinstance(progress, Tensor):
+            progress = progress.clamp(0, 1) if clip else progress
+        elif not isinstance(self.length, Tensor):
+            if progress < 0.5:
+                return self.start + progress * self.length
+            return self.end - (1 - progress) * self.length
+        return torch.lerp(self.tensor(self.start), self.tensor(self.end), progress)
+
     def time(self, progress: float) -> Tensor:
-        """The time as `f` receives it. Each half counts from its own end, so both are exact."""
-        if isinstance(self.start, Tensor):
-            return torch.lerp(self.start, self.tensor(self.end), progress)
-        if progress < 0.5:
-            return self.tensor(self.start + progress * self.length)
-        return self.tensor(self.end - (1 - progress) * self.length)
+        """The time as `f` receives it."""
+        return self.tensor(self.at(progress))
+
+    def detached(self) -> "Span":
+        if isinstance(self.start, Tensor) and isinstance(self.end, Tensor):
+            return Span(self.start.detach(), self.end.detach(), self.start)
+        return self
 
     def stretch(self, derivative: State) -> State:
         if not isinstance(self.length, Tensor):

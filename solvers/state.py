@@ -76,6 +76,13 @@ def combine(
     return tuple(total)
 
 
+def stack(states: Sequence[State], like: State) -> State:
+    """The states on a new first axis; there may be none."""
+    if not states:
+        return tuple(part.new_empty(0, *part.shape) for part in like)
+    return tuple(torch.stack(parts) for parts in zip(*states, strict=True))
+
+
 def flatten(state: State) -> Tensor:
     return torch.cat([part.reshape(-1) for part in state])
 
