@@ -76,7 +76,7 @@ def central_difference(fn, x, direction, step=1e-5):
 
 
 def weight_difference(loss, module, step=1e-5):
-    """The loss's slope along one random direction in the weights: by autograd, and by differences."""
+    """The loss's slope along a random direction in the weights: by autograd and by differences."""
     weights = [p for p in module.parameters() if p.requires_grad]
     directions = [torch.randn_like(p) for p in weights]
     gradients = torch.autograd.grad(loss(), weights, materialize_grads=True)

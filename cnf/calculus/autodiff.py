@@ -112,7 +112,7 @@ def _derive(
 
 
 def refuse_unsound_graph(outputs: Sequence[Tensor], source: Tensor) -> None:
-    """Raise if the outputs depend on `source` through an operation with wrong higher derivatives."""
+    """Raise if an operation between `source` and the outputs has wrong higher derivatives."""
     for node in graph_nodes(outputs, source):
         if node.name().startswith(_FUSED_NORMS) and getattr(node, "_saved_training", True):
             raise DerivativeError(

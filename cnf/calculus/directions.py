@@ -35,7 +35,7 @@ def filled(u: Value, frame: Frame, directions: int) -> Jet:
 
 
 def split_directions(u: Jet, size: int) -> list[Jet]:
-    """Cut a filled jet into ones of at most `size` directions. Pairs of directions cannot be cut."""
+    """Cut a filled jet into ones of at most `size` directions. A frame of pairs cannot be cut."""
     if size >= len(u.first):
         return [u]
     firsts = u.first.split(size)

@@ -57,7 +57,7 @@ def group_norm(
 
 
 def _channel_norm(op: Callable, flag: str, default: bool, batch_axes: list[int]) -> Callable:
-    """Spell out batch or instance norm; `flag` names the argument that asks for fresh statistics."""
+    """Spell out batch or instance norm; `flag` is the argument that asks for fresh statistics."""
 
     def spelling(
         input: Value,

@@ -57,7 +57,7 @@ def register_jet_rule(op: Callable, rule: Callable) -> None:
 def propagate(
     fn: Callable[[Value], Sequence[Value]], x: Value, *, scalars: Collection[int] = ()
 ) -> Sequence[Value]:
-    """Return the jets of the outputs of `fn(x)`: by the rules if they can follow, else by autodiff."""
+    """Return the jets of `fn(x)`'s outputs: by the rules if they can follow, else by autodiff."""
     if not isinstance(x, Jet):
         with spelt_out():
             return fn(x)

@@ -54,7 +54,7 @@ def audit(velocity: Callable[[Tensor], Tensor], z: Tensor, module: nn.Module | N
     for name, layer in layers:
         if (problem := _unrepeatable(layer)) is not None:
             raise ValueError(
-                f"{name} ({type(layer).__name__}) would make a point's density depend on {problem}; "
+                f"{name} ({type(layer).__name__}) makes a point's density depend on {problem}; "
                 "call eval() on it, or remove it."
             )
     with Tape() as tape:

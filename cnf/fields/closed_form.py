@@ -15,7 +15,7 @@ from cnf.calculus.algebra import add, matmul, multiply, reshape, total
 from cnf.calculus.elementwise import Series, expand
 from cnf.calculus.jet import Jet, Value, linear_map
 from cnf.fields.mlp import chebyshev, shifts_and_gates
-from cnf.fields.route import Pullback, Tensors
+from cnf.fields.route import CONTEXT, Pullback, Tensors
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class ClosedForm:
     """The route of a perceptron. It holds no tensor, so equal networks share compiled code.
 
     Its tensors are `weight{i}` and, where the network has them, `bias{i}`, `coupling`, `time` and
-    `context` (the two shares of the conditioning), `affine` and `affine_bias`.
+    `CONTEXT` (the two shares of the conditioning), `affine`, `affine_bias` and `affine_trace`.
     """
 
     activations: tuple[Series, ...]
@@ -41,7 +41,7 @@ class ClosedForm:
         else:
             divergence = tensors["weight0"].trace().expand(z.shape[0])
         if "affine" in tensors:
-            traces = tensors["affine"].diagonal(0, 1, 2).sum(-1)
+            traces = tensors["affine_trace"]
             divergence = add(divergence, (basis * traces).sum(-1))
         return velocity, divergence
 
@@ -67,7 +67,7 @@ class ClosedForm:
     ) -> tuple[Value, list[Value]]:
         """Return the velocity and, if asked, each hidden layer's slopes with its gate folded in."""
         depth = len(self.activations)
-        conditioning = tensors.get("context")
+        conditioning = tensors.get(CONTEXT)
         if "time" in tensors:
             timed = functional.linear(basis[..., 1:], tensors["time"])
             conditioning = timed if conditioning is None else conditioning + timed

@@ -20,9 +20,7 @@ from cnf.calculus.spelling import spelt_out
 from cnf.calculus.tracing import propagate, trace
 from cnf.fields.audit import audit
 from cnf.fields.mlp import MLP
-from cnf.fields.route import Block, Pullback, Tensors
-
-_CONTEXT = "(context)"  # Not a name that a module's own tensor has.
+from cnf.fields.route import CONTEXT, Block, Pullback, Tensors
 
 
 class _Caller(nn.Module):
@@ -103,7 +101,7 @@ class General:
     def _call(self, method: Callable, t: Tensor, z: Value, tensors: Tensors) -> Any:
         z = reshape(z.clone(), (z.shape[0], *self.event))  # The field may write to its input.
         args = [t, z] if self.takes_time else [z]
-        args += [tensors[_CONTEXT]] if _CONTEXT in tensors else []
+        args += [tensors[CONTEXT]] if CONTEXT in tensors else []
         # An adjoint may hand us stand-ins, or call after `functional_call` has put others back.
         current = self.caller.tensors()
         if all(current[name] is tensors[name] for name in current):
@@ -133,7 +131,7 @@ def general_block(
     own = {name: ordinary(tensor) for name, tensor in caller.tensors().items()}
 
     def tensors(context: Tensor | None) -> Tensors:
-        return {**own, _CONTEXT: context} if takes_context and context is not None else own
+        return {**own, CONTEXT: context} if takes_context and context is not None else own
 
     bound = tensors(context)
     findings = audit(lambda point: route.velocity(t, point, bound), plain(z), caller.owner)

@@ -12,7 +12,7 @@ from cnf.calculus.elementwise import Series
 from cnf.fields.activations import series_of
 from cnf.fields.closed_form import ClosedForm, coupling
 from cnf.fields.mlp import MLP
-from cnf.fields.route import Block, Tensors
+from cnf.fields.route import CONTEXT, Block, Tensors
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
@@ -59,7 +59,8 @@ def closed_form_block(field: MLP | nn.Sequential, dim: int, *, divergence: bool)
     if conditioning is not None and degree:
         shared["time"] = conditioning.weight[:, :degree]
     if field.affine is not None:
-        shared["affine"] = field.affine.weight.unflatten(0, (-1, dim))
+        shared["affine"] = matrices = field.affine.weight.unflatten(0, (-1, dim))
+        shared["affine_trace"] = matrices.diagonal(0, 1, 2).sum(-1)
         shared["affine_bias"] = field.affine.bias.unflatten(0, (-1, dim))
 
     def tensors(context: Tensor | None) -> Tensors:
@@ -68,7 +69,7 @@ def closed_form_block(field: MLP | nn.Sequential, dim: int, *, divergence: bool)
         field.check_context(context)
         assert context is not None
         share = functional.linear(context, conditioning.weight[:, degree:])
-        return _present({**shared, "context": share})
+        return _present({**shared, CONTEXT: share})
 
     return Block(ClosedForm(activations, degree, field.t1), tensors, width, field.context_dim > 0)
 

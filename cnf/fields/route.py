@@ -8,6 +8,8 @@ from torch import Tensor
 
 from cnf.calculus.jet import Value
 
+CONTEXT = "(context)"  # In brackets, so that no tensor of a module has the same name.
+
 Tensors = Mapping[str, Tensor]
 Pullback = Callable[[Tensor], Tensor]
 """Maps row vectors v, `(vectors, batch, dim)`, to v Df."""

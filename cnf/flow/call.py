@@ -1,4 +1,4 @@
-"""One call of a flow: its fields bound and checked, and its work cut into chunks that fit memory."""
+"""One call of a flow: its fields bound and checked, and its work cut into chunks."""
 
 import math
 import warnings

@@ -2,10 +2,11 @@
 
 Two kernels are compiled for a system: its value, and its vector-Jacobian product, which computes
 the value again. So an evaluation saves only its inputs, and a backward pass that is itself
-differentiated can run the eager code instead.
+differentiated can run the eager code instead. Kernels have a fixed batch size, since symbolic
+ones take ten times longer to compile; other batches are tiled and padded to it.
 """
 
-import hashlib
+import math
 import types
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -17,29 +18,35 @@ from torch import Tensor
 
 from cnf.calculus.gradients import Tape
 from cnf.fields.route import Tensors
-from cnf.flow.systems import State, System
+from cnf.flow.systems import PER_SAMPLE, State, System
+from cnf.flow.tiling import in_tiles
 from solvers.host import can_read, is_capturing, is_forward_mode, is_transformed
 
-_kernels: dict[Hashable, Callable] = {}
-_first_batch: dict[Hashable, int] = {}
+# On a CPU, a tile's widest tensors take about this much, so that they stay in the cache.
+_TILE_BYTES = 2**22
+# A batch that needs more tiles than this of the kernel at hand gets a larger one.
+_GROWTH = 4
+
+_kernels: dict[Hashable, tuple[int, Callable]] = {}
 _failed_devices: set[str] = set()
 
 
-def run_compiled(system: System, t: Tensor, state: State, tensors: Tensors) -> State:
+def run_compiled(system: System, width: int, t: Tensor, state: State, tensors: Tensors) -> State:
     """Return `system(t, state, tensors)`, from compiled code where that can run."""
     z = state[0]
     usable = _is_real(z) and not (is_transformed() or is_forward_mode())
     if not usable or not len(z) or z.device.type in _failed_devices:
         return system(t, state, tensors)
-    flat = _Flat(system, len(state), tuple(tensors))
+    flat = _Flat(system, width, len(state), tuple(tensors))
     return _Evaluation.apply(flat, t, *state, *tensors.values())
 
 
 @dataclass(frozen=True)
 class _Flat:
-    """A system as a function of tensors alone."""
+    """A system as a function of tensors alone: t, the state's parts, then the named tensors."""
 
     system: System
+    width: int
     parts: int
     names: tuple[str, ...]
 
@@ -48,10 +55,16 @@ class _Flat:
         return self.system(t, rest[: self.parts], tensors)
 
     def batch_axes(self, inputs: Sequence[Tensor]) -> list[int | None]:
-        """Return each input's batch axis, if it has one."""
-        named = [name == "context" or name.startswith("(") for name in self.names]
-        batched = [inputs[0].ndim > 0, *[True] * self.parts, *named]
-        return [_batch_axis(x) if has else None for x, has in zip(inputs, batched, strict=True)]
+        batched = [inputs[0].ndim > 0, *[True] * self.parts, *(n in PER_SAMPLE for n in self.names)]
+        return [int(x.ndim == 3) if has else None for x, has in zip(inputs, batched, strict=True)]
+
+    def tile_size(self, inputs: Sequence[Tensor]) -> int:
+        z = inputs[1]
+        if z.device.type != "cpu":
+            return len(z)
+        rows = 1 + sum(len(x) for x in inputs[2 : 1 + self.parts // 2] if x.ndim == 3)
+        most = max(_TILE_BYTES // (rows * self.width * z.element_size()), 1)
+        return math.ceil(len(z) / math.ceil(len(z) / most))
 
 
 class _Evaluation(torch.autograd.Function):
@@ -59,89 +72,78 @@ class _Evaluation(torch.autograd.Function):
     def forward(ctx: Any, flat: _Flat, *inputs: Tensor) -> State:
         ctx.flat = flat
         ctx.save_for_backward(*inputs)
-        return _launch(_value, flat, (), inputs, ())
+        return _launch(flat, None, inputs, ()) or flat(*inputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        flat, inputs, needed = ctx.flat, ctx.saved_tensors, ctx.needs_input_grad[1:]
         # Always including the state lets the first step share the others' kernel.
-        wanted = tuple(i for i, need in enumerate(needed) if need or 1 <= i <= ctx.flat.parts)
-        if torch.is_grad_enabled() or not all(map(_is_real, cotangents)):
-            gradients = _eager_pullback(ctx.flat, wanted, inputs, cotangents)
-        else:
-            gradients = _launch(_pullback, ctx.flat, wanted, inputs, cotangents)
+        wanted = tuple(i for i, need in enumerate(needed) if need or 1 <= i <= flat.parts)
+        gradients: Sequence[Tensor] | None = None
+        if not torch.is_grad_enabled() and all(map(_is_real, cotangents)):
+            gradients = _launch(flat, wanted, inputs, cotangents)
+        if gradients is None:
+            with Tape() as tape:
+                watched = [tape.watch(x) if i in wanted else x for i, x in enumerate(inputs)]
+                varied = [watched[i] for i in wanted]
+                gradients = tape.gradient(flat(*watched), varied, cotangents, last=True)
         found = dict(zip(wanted, gradients, strict=True))
         return None, *(found[i] if need else None for i, need in enumerate(needed))
 
 
-def _value(flat: _Flat, wanted: tuple[int, ...], inputs: State, cotangents: State) -> State:
-    return flat(*inputs)
-
-
-def _pullback(flat: _Flat, wanted: tuple[int, ...], inputs: State, cotangents: State) -> State:
-    def of_wanted(*varied: Tensor) -> State:
-        chosen = dict(zip(wanted, varied, strict=True))
-        return flat(*[chosen.get(i, x) for i, x in enumerate(inputs)])
-
-    return torch.func.vjp(of_wanted, *[inputs[i] for i in wanted])[1](cotangents)
-
-
-def _eager_pullback(
-    flat: _Flat, wanted: tuple[int, ...], inputs: State, cotangents: State
-) -> State:
-    with Tape() as tape:
-        watched = [tape.watch(x) if i in wanted else x for i, x in enumerate(inputs)]
-        varied = [watched[i] for i in wanted]
-        return tuple(tape.gradient(flat(*watched), varied, cotangents, last=True))
-
-
 def _launch(
-    job: Callable, flat: _Flat, wanted: tuple[int, ...], inputs: State, cotangents: State
-) -> State:
-    """Run a job in its kernel for this batch size: the first size seen has one to itself."""
+    flat: _Flat, wanted: tuple[int, ...] | None, inputs: State, cotangents: State
+) -> State | None:
+    """Return the system's value, or its gradients in the `wanted` inputs; `None` if it cannot."""
     z = inputs[1]
-    inputs, cotangents = (tuple(x.detach().contiguous() for x in xs) for xs in (inputs, cotangents))
+    if z.device.type in _failed_devices:
+        return None
     axes = flat.batch_axes(inputs)
     shapes = tuple(
-        tuple(x.shape) if axis is None else (*x.shape[:axis], None, *x.shape[axis + 1 :])
+        tuple(x.shape) if axis is None else (*x.shape[:axis], *x.shape[axis + 1 :])
         for x, axis in zip(inputs, axes, strict=True)
     )
-    family = (job, flat, wanted, shapes, z.dtype, z.device)
-    any_batch = _first_batch.setdefault(family, len(z)) != len(z)
-    if any_batch:
-        for x, axis in zip(inputs + cotangents, axes + axes[1 : flat.parts + 1], strict=True):
-            if axis is not None:
-                torch._dynamo.maybe_mark_dynamic(x, axis)
-    if (family, any_batch) not in _kernels:
-        _kernels[family, any_batch] = _compile(job, flat, wanted, repr((shapes, any_batch)))
-    if z.device.type not in _failed_devices:
-        try:
-            with torch.autocast(z.device.type, enabled=False):
-                return _kernels[family, any_batch](inputs, cotangents)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            _failed_devices.add(z.device.type)
-            reason = str(error).strip().partition("\n")[0]
-            warnings.warn(
-                f"torch.compile failed ({reason}), so flows run eagerly; "
-                "install a C++ compiler, or pass compile=False.",
-                stacklevel=2,
+    key, size = (flat, wanted, shapes, z.dtype, z.device), flat.tile_size(inputs)
+    if key not in _kernels or size > _GROWTH * _kernels[key][0]:
+        _kernels[key] = size, _compile(flat, wanted, len(inputs))
+    size, kernel = _kernels[key]
+    state_axes = axes[1 : flat.parts + 1]
+    try:
+        with torch._C._DisableAutocast():
+            return in_tiles(
+                kernel,
+                size,
+                inputs + cotangents,
+                axes + state_axes[: len(cotangents)],
+                state_axes if wanted is None else [axes[i] for i in wanted],
+                cotangents=len(cotangents),
             )
-    return (_value if job is _value else _eager_pullback)(flat, wanted, inputs, cotangents)
+    except torch._dynamo.exc.TorchDynamoException as error:
+        _failed_devices.add(z.device.type)
+        reason = str(error).strip().partition("\n")[0]
+        warnings.warn(
+            f"torch.compile failed ({reason}), so flows run eagerly; "
+            "install a C++ compiler, or pass compile=False.",
+            stacklevel=2,
+        )
+        return None
 
 
-def _compile(job: Callable, flat: _Flat, wanted: tuple[int, ...], label: str) -> Callable:
-    def kernel(inputs: State, cotangents: State) -> State:
-        return job(flat, wanted, inputs, cotangents)
+def _compile(flat: _Flat, wanted: tuple[int, ...] | None, count: int) -> Callable:
+    def kernel(tensors: list[Tensor]) -> State:
+        inputs, cotangents = tensors[:count], tuple(tensors[count:])
+        if wanted is None:
+            return flat(*inputs)
 
-    # Torch limits the variants of one code object, and widens shapes that vary under one name.
-    name = job.__name__ + hashlib.sha256(label.encode()).hexdigest()[:12]
-    code = kernel.__code__.replace(co_name=name)
-    own = types.FunctionType(code, kernel.__globals__, name, None, kernel.__closure__)
-    return torch.compile(own, fullgraph=True)
+        def of_wanted(*varied: Tensor) -> State:
+            chosen = dict(zip(wanted, varied, strict=True))
+            return flat(*[chosen.get(i, x) for i, x in enumerate(inputs)])
 
+        return torch.func.vjp(of_wanted, *[inputs[i] for i in wanted])[1](cotangents)
 
-def _batch_axis(x: Tensor) -> int:
-    return 1 if x.ndim == 3 else 0
+    # Torch limits how many variants one code object may have, so each kernel gets its own.
+    own = types.FunctionType(kernel.__code__.replace(), globals(), closure=kernel.__closure__)
+    return torch.compile(own, fullgraph=True, dynamic=False)
 
 
 def _is_real(x: Tensor) -> bool:

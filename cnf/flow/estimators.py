@@ -46,7 +46,7 @@ class Hutchinson(Estimator):
 
 @dataclass(frozen=True)
 class HutchPlusPlus(Estimator):
-    """Hutch++: the exact trace on the subspace that half of the probes find, Hutchinson's beyond it.
+    """Hutch++: exact on the subspace that half of the probes find, and Hutchinson's beyond it.
 
     It takes 1.5 Jacobian products a probe, and gains most where Df is close to low rank.
     """

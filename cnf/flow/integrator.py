@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,11 +39,10 @@ class Integrator:
         state = _swap_rows(state)
         for block, start, stop in reversed(spans) if to_base else spans:
             tensors = {**block.tensors(query.context), **(extra or {})}
-            system = make_system(block.route)
-            compiled = self.compiled and isinstance(block.route, ClosedForm)
-            rate = partial(
-                _rate, partial(run_compiled, system) if compiled else system, tuple(tensors)
-            )
+            system: Any = make_system(block.route)
+            if self.compiled and isinstance(block.route, ClosedForm):
+                system = partial(run_compiled, system, block.width)
+            rate = partial(_rate, system, tuple(tensors))
             times = (stop, start) if to_base else (start, stop)
             state = solve(rate, state, *times, self.solver, args=tuple(tensors.values())).y
         return _swap_rows(state)

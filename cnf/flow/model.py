@@ -16,6 +16,7 @@ from cnf.calculus.frame import Curvature, Frame
 from cnf.calculus.gradients import outside_inference_mode
 from cnf.calculus.jet import Jet, Value
 from cnf.checks import positive_number, whole_number
+from cnf.fields.perceptron import has_closed_form
 from cnf.flow.bases import base_sample, check_base
 from cnf.flow.call import Call
 from cnf.flow.data_space import check_transform
@@ -296,7 +297,8 @@ class CNF(nn.Module):
 
     def extra_repr(self) -> str:
         dim = self.event_shape[0] if len(self.event_shape) == 1 else self.event_shape
-        return f"dim={dim}, t1={self.t1}, solver={self.solver}, trace={self.trace!r}, compiled={self.compiled}"
+        compiled = self.compiled and any(has_closed_form(b, self.event_shape) for b in self.blocks)
+        return f"{dim=}, t1={self.t1}, solver={self.solver}, trace={self.trace!r}, {compiled=}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "CNF":
         for name in ("base", "transform"):
@@ -347,7 +349,7 @@ class CNF(nn.Module):
         return Call(self, query, divergence=True).jets(seed, unit=True, rate=rate)
 
     def _log_prob_jet(self, x: Jet, t: Time, context: Tensor | None) -> Value:
-        """Serve `cnf.laplacian` and its kin with one solve, whose step control sees the derivatives."""
+        """Serve `cnf.laplacian` and its kin by one solve whose steps watch the derivatives."""
         if any(isinstance(part, Jet) for part in (x.value, *x.rows())):
             raise UntraceableError("it nests two differentiations of a flow")
         query = self._query(x, t, context, jet=True)

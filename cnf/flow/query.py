@@ -80,7 +80,7 @@ class Query:
         return values.reshape((*self.lead, *self.event))
 
     def vectors(self, name: str, vectors: Tensor, shapes: list[tuple[int, ...]]) -> Tensor:
-        """Flatten `(count, *shape)`, for one of the shapes that broadcast, to `(count, batch, dim)`."""
+        """Turn vectors `(k, *shape)`, for one of these shapes, into `(k, batch, dim)`."""
         if (
             not isinstance(vectors, Tensor)
             or tuple(vectors.shape[1:]) not in shapes

@@ -12,13 +12,14 @@ from torch import Tensor
 from cnf.calculus.directions import axes, filled
 from cnf.calculus.frame import Frame
 from cnf.calculus.jet import Jet
-from cnf.fields.route import Route, Tensors
+from cnf.fields.route import CONTEXT, Route, Tensors
 from cnf.flow.estimators import Estimator
 
 State = tuple[Tensor, ...]
 
 PROBES = "(probes)"
 SCALES = ("(first scale)", "(second scale)")
+PER_SAMPLE = (CONTEXT, PROBES, *SCALES)
 
 
 class System(Protocol):

@@ -60,7 +60,7 @@ def _spread(
 
 
 def _length(square: Tensor) -> Iterator[Tensor]:
-    """Yield the square root's series with torch's slope at zero, 0. The later terms stay infinite."""
+    """Yield the square root's series. At zero the slope is 0, as in torch, and the rest inf."""
     zero = square == 0
     safe = Power(0.5)(square.masked_fill(zero, 1))
     yield next(safe).masked_fill(zero, 0)
