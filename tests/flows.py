@@ -32,3 +32,14 @@ class Scaling(nn.Module):
 
 def zero_field(t, z):
     return torch.zeros_like(z)
+
+
+class Wrapped(nn.Module):
+    """Hides an MLP from the closed form."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, t, z, context=None):
+        return self.inner(t, z, context)

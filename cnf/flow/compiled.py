@@ -35,7 +35,7 @@ def run_compiled(system: System, width: int, t: Tensor, state: State, tensors: T
     """Return `system(t, state, tensors)`, from compiled code where that can run."""
     z = state[0]
     usable = _is_real(z) and not (is_transformed() or is_forward_mode())
-    if not usable or not len(z) or z.device.type in _failed_devices:
+    if not usable or not len(z):
         return system(t, state, tensors)
     flat = _Flat(system, width, len(state), tuple(tensors))
     return _Evaluation.apply(flat, t, *state, *tensors.values())

@@ -107,7 +107,9 @@ class CNF(nn.Module):
         self.base, self.transform = base, transform
         self.t1 = positive_number("t1", t1)
         self.solver, self.trace, self.compiled = solver, trace, bool(compile)
-        self.memory_budget = memory_budget and whole_number("memory_budget", memory_budget)
+        self.memory_budget = (
+            None if memory_budget is None else whole_number("memory_budget", memory_budget)
+        )
         self._warned: set[str] = set()
         # Gives samples a dtype and a device when the flow has no other tensor.
         self.register_buffer("_anchor", torch.empty(0), persistent=False)

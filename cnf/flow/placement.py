@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 from torch.distributions.constraints import Constraint
+from torch.distributions.transforms import _InverseTransform
 
 _CONTAINERS = (Distribution, Transform, Constraint)
 
@@ -25,10 +26,7 @@ def moved(value: Any, move: Callable[[Tensor], Tensor]) -> Any:
     if not isinstance(value, _CONTAINERS):
         return value
     result = copy(value)
-    for name, item in vars(value).items():
-        # A plain transform's `_inv` is a cached weak reference to the inverse of the original.
-        cached = name == "_inv" and not isinstance(item, Transform)
-        vars(result)[name] = None if cached else moved(item, move)
+    vars(result).update({name: moved(item, move) for name, item in _attributes(value).items()})
     return result
 
 
@@ -39,5 +37,11 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, Tensor):
         yield value
     elif type(value) in (list, tuple) or isinstance(value, _CONTAINERS):
-        for item in value if isinstance(value, list | tuple) else vars(value).values():
+        for item in value if isinstance(value, list | tuple) else _attributes(value).values():
             yield from tensors_in(item)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Return an object's attributes, less a transform's cached link to its own inverse."""
+    cached = isinstance(value, Transform) and not isinstance(value, _InverseTransform)
+    return {**vars(value), "_inv": None} if cached else vars(value)

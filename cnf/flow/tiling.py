@@ -35,7 +35,9 @@ def in_tiles(
     if batch == size:
         return tuple(results[0])
     return tuple(
-        sum(pieces[1:], pieces[0]) if axis is None else torch.cat(pieces, axis).narrow(axis, 0, batch)
+        sum(pieces[1:], pieces[0])
+        if axis is None
+        else torch.cat(pieces, axis).narrow(axis, 0, batch)
         for pieces, axis in zip(zip(*results, strict=True), output_axes, strict=True)
     )
 
