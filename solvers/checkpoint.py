@@ -1,8 +1,9 @@
 """Checkpointing that keeps the autograd graph and drops only the tensors that it saves.
 
 The graph is the one that plain autograd builds, so closed-over tensors and derivatives of every
-order are right by construction. Unlike `torch.utils.checkpoint`, a segment holds its tensors until
-it ends, so a function that calls `torch.autograd.grad` inside it causes no recomputation.
+order are right by construction. Unlike with `torch.utils.checkpoint`, a function that calls
+`torch.autograd.grad` causes no recomputation: its segments hold their tensors until they end. Other
+functions' tensors are dropped at once, since holding them fragments the heap between graph nodes.
 """
 
 from collections.abc import Callable, Iterable
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.graph import saved_tensors_hooks
 
 from solvers.ambient import Ambient, RandomState
@@ -42,6 +44,7 @@ class Checkpoints:
         # The segment is named by a token, since a reference to it would make a cycle.
         self.latest: tuple[object, _Tape] | None = None
         self._usable = True
+        self._holding: bool | None = None  # the first segment holds, and finds out
 
     @classmethod
     def if_useful(cls, modules: Iterable[nn.Module], device: torch.device) -> "Checkpoints | None":
@@ -59,16 +62,23 @@ class Checkpoints:
 
         The witnesses are kept, and must come out the same when it is run again.
         """
-        if self._usable:
-            segment = _Segment(self, compute, inputs)
+        while self._usable:
+            segment, tape = _Segment(self, compute, inputs), _Tape(self._holding is not False)
             try:
-                return segment.record(inputs)
+                result = segment.record(inputs, tape)
+            except _DroppedTooSoon:
+                if tape.holding:  # then it is meant for a segment around this one
+                    raise
+                self._holding = True
             except RuntimeError as error:
                 # torch.func offers no other sign that it refuses to run under hooks.
                 if "saved tensor hooks" not in str(error):
                     raise
-            warn(_KEPT.format("torch.func.grad, vjp or jacrev inside the function"))
-            self._usable = False
+                warn(_KEPT.format("torch.func.grad, vjp or jacrev inside the function"))
+                self._usable = False
+            else:
+                self._holding = self._holding or tape.was_read
+                return result
             segment.random_state.restore()
         return compute(inputs, False)[0]
 
@@ -84,34 +94,44 @@ def assert_reproduced(expected: Tensor, found: Tensor) -> None:
         torch._assert_async(~((found - expected).abs_().nansum() > allowed), _CHANGED)
 
 
+class _DroppedTooSoon(BaseException):
+    """The function began to differentiate part of the way through a chain. Not for it to catch."""
+
+
 class _Tape:
     """The tensors that autograd saves during one run, in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, holding: bool) -> None:
+        self.holding = holding
+        self.was_read = False
         self.tensors: list[Tensor] = []
-        self.versions: list[int] = []
+        self.marks: list[tuple[int, torch.Size]] = []
 
     def pack(self, tensor: Tensor) -> int:
-        self.tensors.append(tensor)
-        self.versions.append(tensor._version)
-        return len(self.versions) - 1
+        if self.holding:
+            self.tensors.append(tensor)
+        self.marks.append((tensor._version, tensor.shape))
+        return len(self.marks) - 1
 
     def unpack(self, index: int) -> Tensor:
+        if not self.holding:
+            raise _DroppedTooSoon
+        self.was_read = True
         tensor = self.tensors[index]
         # Autograd leaves this check of its own to whoever installs hooks.
-        if tensor._version != self.versions[index]:
+        if tensor._version != self.marks[index][0]:
             raise AdjointError(_OVERWRITTEN)
         return tensor
 
     def signature(self) -> int:
         """Differs between runs that took different paths, or between which a weight changed."""
-        return hash((*self.versions, *[tensor.shape for tensor in self.tensors]))
+        return hash(tuple(self.marks))
 
     def close(self) -> "_Tape":
         """Hand over the tensors, which the graph that they belong to would keep in a cycle."""
-        heir = _Tape()
-        heir.tensors, heir.versions = self.tensors, self.versions
-        self.tensors, self.versions = [], []
+        heir = _Tape(self.holding)
+        heir.tensors, heir.marks = self.tensors, self.marks
+        self.tensors, self.marks = [], []
         return heir
 
 
@@ -128,8 +148,8 @@ class _Segment:
         self._signature = 0
         self._recording: _Tape | None = None
 
-    def record(self, inputs: State) -> Any:
-        tape = self._recording = _Tape()
+    def record(self, inputs: State, tape: _Tape) -> Any:
+        self._recording = tape
         try:
             with saved_tensors_hooks(tape.pack, self._unpack):
                 result, witnesses = self._compute(inputs, False)
@@ -152,9 +172,10 @@ class _Segment:
     def _replay(self) -> _Tape:
         if any(version(x) != recorded for x, _, recorded in self._inputs):
             raise AdjointError(_OVERWRITTEN)
-        tape = _Tape()
+        tape = _Tape(holding=True)
         try:
             with (
+                temporarily_clear_interpreter_stack(),  # the backward pass may be under vmap
                 torch.inference_mode(False),
                 torch.enable_grad(),
                 self._chain.ambient.restored(),

@@ -43,5 +43,5 @@ def is_forward_mode() -> bool:
 
 
 def version(tensor: Tensor) -> int:
-    """A count that rises when the tensor is changed in place; inference tensors keep none."""
-    return 0 if tensor.is_inference() else tensor._version
+    """A count that rises when the tensor is changed in place, or zero where none is kept."""
+    return 0 if torch.compiler.is_compiling() or tensor.is_inference() else tensor._version

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from solvers.host import version
 from solvers.norm import SampleNorm
 from solvers.span import Span
 from solvers.state import State, structured_like
@@ -29,7 +30,10 @@ class Field:
     args: tuple[Any, ...]
 
     def __call__(self, t: Tensor, y: State) -> State:
+        versions = list(map(version, y))
         result = self.f(t, structured_like(self.y0, y), *self.args)
+        if versions != list(map(version, y)):
+            raise ValueError("f changed its state y in place: compute the derivative out of place.")
         parts = (result,) if isinstance(self.y0, Tensor) else result
         if not isinstance(parts, (tuple, list)) or len(parts) != len(y):
             raise ValueError(

@@ -1,6 +1,5 @@
 """One explicit Runge-Kutta step, with its error estimate and its interpolant."""
 
-import functools
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +21,7 @@ class Step:
     before: State
     after: State
     stages: list[State]
+    _polynomial: list[State] | None = None
 
     @property
     def end_slope(self) -> State | None:
@@ -36,6 +36,7 @@ class Step:
         """The state at a fraction of the step, which may be shared or one for each sample."""
         if not isinstance(fraction, Tensor) and fraction in (0, 1):
             return self.after if fraction else self.before
+        self._polynomial = self._polynomial or self._fit()
         value, *lower = reversed(self._polynomial)
         for coefficient in lower:
             if isinstance(fraction, Tensor):
@@ -47,8 +48,8 @@ class Step:
                 value = combine(coefficient, [value], [1.0], fraction)
         return value
 
-    @functools.cached_property
-    def _polynomial(self) -> list[State]:
+    def _fit(self) -> list[State]:
+        """The interpolant's coefficients, lowest power first."""
         # The large coefficients meet only differences of stages, which keeps rounding small.
         first, *later = self.stages
         changes = [tuple(map(torch.sub, stage, first)) for stage in later]

@@ -60,6 +60,11 @@ def combine(
     start: State | None, stages: Sequence[State], weights: Sequence[float], size: float
 ) -> State:
     """start + size * (the weighted sum of the stages), in one operation for each term."""
+    like = stages[0][0]
+    if like.dtype.itemsize < 4:
+        # Weights as large as 13 cancel, and partial sums in half precision would not survive it.
+        wide = combine(start and _widened(start), list(map(_widened, stages)), weights, size)
+        return tuple(part.to(like.dtype) for part in wide)
     # Under vmap a later stage may be batched when the running sum is not.
     add = torch.add if is_transformed() else Tensor.add_
     total: list[Tensor] = []
@@ -74,6 +79,10 @@ def combine(
         else:
             total = [torch.add(y, k, alpha=alpha) for y, k in zip(start, stage, strict=True)]
     return tuple(total)
+
+
+def _widened(state: State) -> State:
+    return tuple(part.float() for part in state)
 
 
 def stack(states: Sequence[State], like: State) -> State:

@@ -1,0 +1,60 @@
+"""Peak memory of the gradient of a loss on a flow's Laplacian, as the number of steps grows.
+
+    python benchmarks/solver_memory.py [--steps 16,160] [--batch 256]
+
+Each figure is the rise in a fresh process's peak resident memory, so it counts the autograd graph
+and the allocator's waste as well as tensors.
+"""
+
+import argparse
+import resource
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import torch
+
+import cnf
+from solvers import Solver
+
+ADJOINTS = ("direct", "checkpoint", "backsolve")
+
+
+def peak_megabytes() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
+
+
+def measure(adjoint: str, steps: int, batch: int) -> float:
+    torch.manual_seed(0)
+    flow, x = cnf.CNF(cnf.MLP(2, (64, 64)), 2), torch.randn(batch, 2)
+
+    def differentiate(points: torch.Tensor, steps: int) -> None:
+        flow.solver = Solver("rk4", steps=steps, adjoint=adjoint)
+        flow.derivatives(points).log_prob_laplacian.square().mean().backward()
+
+    differentiate(x[:1], 10)  # loads the code, which is not what is being measured
+    before = peak_megabytes()
+    differentiate(x, steps)
+    return peak_megabytes() - before
+
+
+def report(steps: list[int], batch: int) -> None:
+    growth = {}
+    for adjoint in ADJOINTS:
+        peaks = []
+        for count in steps:
+            with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
+                peaks.append(pool.submit(measure, adjoint, count, batch).result())
+        growth[adjoint] = peaks[-1] - peaks[0]
+        columns = "".join(f"{n:6} steps {mb:6.0f} MB" for n, mb in zip(steps, peaks, strict=True))
+        share = growth[adjoint] / growth["direct"]
+        print(f"{adjoint:10}{columns}   growth {share:6.1%} of direct's", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", default="16,160")
+    parser.add_argument("--batch", type=int, default=256)
+    options = parser.parse_args()
+    report([int(count) for count in options.steps.split(",")], options.batch)
