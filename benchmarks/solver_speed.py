@@ -110,7 +110,7 @@ def _row(tolerance: float, misses: list[float], seconds: float) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cases", default=",".join(CASES))
-    parser.add_argument("--tolerances", default="1e-3,1e-5")
+    parser.add_argument("--tolerances", default="1e-3,1e-4,1e-5,1e-6")
     parser.add_argument("--max-step-size", type=float, help="inf lifts the limit on recorded steps")
     options = parser.parse_args()
     warnings.simplefilter("ignore", SolverWarning)  # of drift, which the errors show

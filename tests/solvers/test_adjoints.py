@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -22,17 +23,13 @@ from tests.solvers.cases import (
 
 
 @pytest.mark.parametrize(
-    ("method", "steps", "per_sample"),
+    ("per_sample", "methods"),
     [
-        ("tsit5", None, False),
-        ("tsit5", None, True),
-        ("rk4", 60, False),
-        ("dopri5", 24, True),
-        ("torchdiffeq:dopri5", None, False),
-        ("torchdiffeq:rk4", 60, False),
+        (False, {"tsit5": None, "rk4": 60, "torchdiffeq:dopri5": None, "torchdiffeq:rk4": 60}),
+        (True, {"tsit5": None, "dopri5": 24}),
     ],
 )
-def test_adjoints_agree_with_finite_differences_in_every_input(method, steps, per_sample):
+def test_adjoints_agree_with_finite_differences_in_every_input(per_sample, methods):
     field = Network()
     y0, context = (torch.randn(2, 2, dtype=torch.float64, requires_grad=True) for _ in range(2))
     t0 = double([0.1, 1.2] if per_sample else 0.1, grad=True)
@@ -45,9 +42,10 @@ def test_adjoints_agree_with_finite_differences_in_every_input(method, steps, pe
         return solution.y.square().sum() + solution.saved.cumsum(0).sin().sum()
 
     expected = [finite_difference(lambda: loss(Solver(steps=40)), x) for x in inputs]
-    for adjoint in ADJOINTS:
-        found = torch.autograd.grad(loss(tight(method, adjoint, steps=steps)), inputs)
-        assert_close(list(found), expected, rtol=1e-5, atol=2e-6, msg=lambda m, a=adjoint: a + m)
+    for (method, steps), adjoint in itertools.product(methods.items(), ADJOINTS):
+        solver = tight(method, adjoint, steps=steps)
+        found = list(torch.autograd.grad(loss(solver), inputs))
+        assert_close(found, expected, rtol=1e-5, atol=2e-6, msg=lambda m, s=solver: f"{s}: {m}")
 
 
 @exact_adjoints
