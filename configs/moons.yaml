@@ -1,3 +1,4 @@
+# Two interleaved half circles. `make run` trains this one.
 data: {toy: moons}
 model: {hidden: [64, 64]}
-train: {steps: 2000, learning_rate: 1e-2}
+train: {seconds: 45, learning_rate: 1.5e-2, compile: false}

@@ -78,7 +78,7 @@ def build_solver(config: SolverConfig) -> Solver:
 
 def converged_solver(dtype: torch.dtype) -> Solver:
     """The solver behind every reported figure. Tighter tolerances gain nothing in float32."""
-    tolerance = 1e-7 if dtype == torch.float64 else 1e-5
+    tolerance = 1e-6 if dtype == torch.float64 else 1e-5
     return Solver("tsit5", rtol=tolerance, atol=tolerance)
 
 

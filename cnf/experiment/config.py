@@ -24,7 +24,7 @@ from cnf.experiment.values import (
 )
 
 DEFAULT_STEPS = 2000
-DEFAULT_TOY_ROWS = 50_000
+DEFAULT_TOY_ROWS = 20_000
 _ACTIVATIONS = ("silu", "tanh", "softplus", "gelu", "sigmoid", "sine")
 _FIXED_STEP_METHODS = ("euler", "midpoint", "rk4")
 

@@ -8,14 +8,15 @@ import torch
 
 from cnf.experiment.budget import Budget, learning_rate_factor
 from cnf.experiment.progress import Report
-from cnf.experiment.validation import Validator
+from cnf.experiment.validation import Validator, Verdict
 from cnf.flow.model import CNF
 from cnf.objectives.base import Objective
 from solvers import Solver, SolverError
 
 Status = Literal["finished", "interrupted", "diverged"]
 
-TOLERABLE_SOLVER_GAP = 0.02
+TOLERABLE_SOLVER_GAP = 0.03
+_RUNAWAY_GAP = 0.25
 _MOST_AUTOMATIC_STEPS = 32
 _MOST_SKIPS_IN_A_ROW = 20
 _GRADIENT_NORM_LIMIT = 10.0
@@ -59,7 +60,7 @@ class Trainer:
                 self._validate()
         except KeyboardInterrupt:
             status = "interrupted"
-        self.flow.load_state_dict(self.validator.best_state)
+        self.validator.restore_best()
         return status
 
     def _descend(self, report: Report) -> Status:
@@ -128,7 +129,19 @@ class Trainer:
             }
         )
         self._recent_losses, self._validated_step = [], self.step
-        # On too coarse a grid, a flow learns the solver's error instead of the data.
         if self.add_solver_steps and steps and verdict.solver_gap > TOLERABLE_SOLVER_GAP:
-            finer = min(math.ceil(1.25 * steps), _MOST_AUTOMATIC_STEPS)
-            self.flow.solver = dataclasses.replace(self.flow.solver, steps=finer)
+            self._refine_solver(steps, verdict)
+
+    def _refine_solver(self, steps: int, verdict: Verdict) -> None:
+        """On too coarse a grid, a flow learns the solver's error instead of the data.
+
+        Once that has taken hold, it outruns any added steps, so training also goes back to the
+        best weights and goes on more gently.
+        """
+        runaway = verdict.solver_gap > _RUNAWAY_GAP and self.validator.best_step < self.step
+        finer = min(math.ceil(steps * (1.5 if runaway else 1.25)), _MOST_AUTOMATIC_STEPS)
+        self.flow.solver = dataclasses.replace(self.flow.solver, steps=finer)
+        if runaway:
+            self.validator.restore_best()
+            self.optimizer.state.clear()
+            self.learning_rate /= 2

@@ -165,8 +165,9 @@ def _failure(status: Status, trainer: Trainer, outcome: str) -> BaseException:
 
 def _notify_of_doubts(trainer: Trainer) -> None:
     best_step = trainer.validator.best_step
-    gap = next(row["solver_gap"] for row in trainer.log if row["step"] == best_step) or 0.0
-    if gap > 2.5 * TOLERABLE_SOLVER_GAP:
+    ends = (best_step, trainer.step)
+    gap = max(row["solver_gap"] or 0.0 for row in trainer.log if row["step"] in ends)
+    if gap > 2 * TOLERABLE_SOLVER_GAP:
         notify(
             f"The training solver's loss is {gap:.2g} from the converged one, so the flow may have "
             "learnt the solver's error; raise solver.steps, or tighten solver.rtol and solver.atol."

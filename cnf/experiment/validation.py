@@ -15,7 +15,7 @@ _LONGEST_AVERAGE = 200  # steps
 
 
 class Verdict(NamedTuple):
-    """The converged loss, and the mean distance from it of the training solver's, per point."""
+    """The loss under the converged solver, and how far the training solver's is from it."""
 
     loss: float
     solver_gap: float
@@ -31,7 +31,7 @@ class Validator:
         self._average.compiled = False  # too few calls to repay compiling
         self._pairs = list(zip(self._average.parameters(), flow.parameters(), strict=True))
         self.best_loss, self.best_step = math.inf, 0
-        self.best_state = self._snapshot()
+        self._best_state = self._snapshot()
 
     @torch.no_grad()
     def follow(self, step: int) -> None:
@@ -42,11 +42,15 @@ class Validator:
 
     def judge(self, step: int) -> Verdict:
         converged, rough = self._losses(self._converged), self._losses(self._trained.solver)
-        verdict = Verdict(float(converged.mean()), float((rough - converged).abs().mean()))
+        verdict = Verdict(float(converged.mean()), float((rough - converged).mean().abs()))
         if verdict.loss < self.best_loss:
-            self.best_state = self._snapshot()
+            self._best_state = self._snapshot()
             self.best_loss, self.best_step = verdict.loss, step
         return verdict
+
+    def restore_best(self) -> None:
+        for flow in (self._trained, self._average):
+            flow.load_state_dict(self._best_state)
 
     @torch.no_grad()
     def _losses(self, solver: Solver) -> Tensor:

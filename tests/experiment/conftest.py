@@ -1,0 +1,53 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from cnf.experiment import training
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    """Spare the tests that never look at a figure the seconds that drawing takes."""
+    monkeypatch.setattr(training, "draw_figures", lambda run: [])
+
+
+@pytest.fixture
+def frame():
+    rng = np.random.default_rng(0)
+    a = rng.normal(size=200)
+    return pd.DataFrame({"a": a, "b": a + 0.3 * rng.normal(size=200)})
+
+
+@pytest.fixture
+def quick(frame):
+    """Return a function that makes a config which trains in a moment. Its sections merge."""
+
+    def config(**changes):
+        base = {
+            "data": {"path": frame},
+            "model": {"hidden": [8]},
+            "solver": {"method": "midpoint", "steps": 3},
+            "train": {"steps": 12, "batch_size": 64, "learning_rate": 0.03},
+        }
+        merged = {key: base[key] | changes[key] for key in base.keys() & changes.keys()}
+        return base | changes | merged
+
+    return config
+
+
+@pytest.fixture
+def saved():
+    """A copy of the format-1 run: `level` and a bounded `share`, given `dose` and `site`."""
+    shutil.copytree(FIXTURES / "format-1", "saved")
+    shutil.copy(FIXTURES / "format-1.csv", "table.csv")
+    return Path("saved")

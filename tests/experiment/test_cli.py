@@ -1,0 +1,175 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib.image
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+
+import cnf
+from cnf.cli import main
+from cnf.experiment.loop import Trainer
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(command, status=0):
+        with pytest.raises(SystemExit) as stop:
+            main(command.split())
+        output = capsys.readouterr()
+        assert stop.value.code == status, output.err
+        return output
+
+    return call
+
+
+@pytest.fixture
+def config(quick, frame):
+    frame.assign(c=frame.a**3).to_csv("rows.csv", index=False)
+    Path("fit.yaml").write_text(yaml.safe_dump(quick(data={"path": "rows.csv"})))
+    return "fit.yaml"
+
+
+def has_a_picture(path):
+    return matplotlib.image.imread(path)[..., :3].std() > 0.02
+
+
+def test_help_does_not_load_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "cnf", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "derivatives" in result.stdout
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "pandas"}
+
+
+@pytest.mark.parametrize("dropped", ["[b,c]", "c", "[]"])
+def test_training_says_where_its_figure_is_in_any_dimension(cli, config, monkeypatch, dropped):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    output = cli(f"train {config} data.drop={dropped} train.steps=10")
+    assert "10 steps" in output.out
+    assert not set(output.out + output.err) & set("\x1b\r━")
+    assert has_a_picture(output.out.splitlines()[-1].removeprefix("Figure: "))
+    assert has_a_picture("runs/fit/training.png")
+
+
+def test_a_request_to_terminate_saves_the_run(cli, config, monkeypatch):
+    take_step = Trainer._take_step
+
+    def terminated_at_step_five(trainer, learning_rate):
+        take_step(trainer, learning_rate)
+        if trainer.step == 5:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    monkeypatch.setattr(Trainer, "_take_step", terminated_at_step_five)
+    assert "best weights so far are in out" in cli(f"train {config} --out out", 130).err
+    assert cnf.Run.open("out").metrics["best_step"] == 5
+
+
+def test_plot_needs_only_the_run_folder(cli, saved):
+    Path("table.csv").unlink()
+    assert "density.png" in cli("plot saved").out
+    assert has_a_picture("saved/density.png")
+
+
+def test_evaluate_reports_the_held_out_rows_or_a_table(cli, saved):
+    run = cnf.Run.open(saved)
+    assert f"test rows: {run.metrics['test']['mean_log_prob']:.4f}" in cli("evaluate saved").out
+    score, log_prob = (
+        json.loads(cli("evaluate saved table.csv --json").out),
+        run.log_prob("table.csv"),
+    )
+    assert score["rows"] == len(log_prob)
+    assert score["mean_log_prob"] == pytest.approx(float(log_prob.mean()))
+    assert score["standard_error"] == pytest.approx(pd.Series(log_prob.numpy()).sem())
+
+
+def test_log_prob_keeps_the_text_of_the_input(cli, saved):
+    Path("in.csv").write_text("Site;note;share;id;level;dose\nnorth;=1+1;0.50;007;1.0E2;12\n")
+    cli("log-prob saved in.csv --out out.csv")
+    header, row = Path("out.csv").read_text().splitlines()
+    assert header == "Site,note,share,id,level,dose,log_prob"
+    given, _, log_prob = row.rpartition(",")
+    assert given == "north,'=1+1,0.50,007,1.0E2,12"
+    point = {"level": [100], "share": [0.5], "dose": [12], "site": ["north"]}
+    assert float(log_prob) == float(cnf.Run.open(saved).log_prob(point))
+
+
+def test_flags_settle_an_ambiguous_table_and_its_decimal_comma_is_kept(cli, saved):
+    Path("in.csv").write_bytes("опыт 1\n12,125:north:99,125:0,5\n".encode("cp1251"))
+    flags = "--separator : --decimal comma --no-header --skip-lines 1 --encoding cp1251"
+    cli(f"log-prob saved in.csv --out out.csv {flags}")
+    written = pd.read_csv("out.csv", sep=";", decimal=",")
+    assert written.iloc[0, :4].to_dict() == {
+        "dose": 12.125,
+        "site": "north",
+        "level": 99.125,
+        "share": 0.5,
+    }
+    assert written.log_prob[0] == pytest.approx(float(cnf.Run.open(saved).log_prob(written)))
+
+
+def test_derivatives_are_written_by_name(cli, saved):
+    cli("derivatives saved table.csv --out out.csv")
+    written, result = pd.read_csv("out.csv"), cnf.Run.open(saved).derivatives("table.csv")
+    expected = {
+        "log_prob": result.log_prob,
+        "score_level": result.score[:, 0],
+        "score_share": result.score[:, 1],
+        "log_prob_laplacian": result.log_prob_laplacian,
+        "log_prob_dt": result.log_prob_dt,
+        "prob": result.prob,
+        "prob_gradient_level": result.prob_gradient[:, 0],
+        "prob_gradient_share": result.prob_gradient[:, 1],
+        "prob_laplacian": result.prob_laplacian,
+    }
+    assert list(written) == [*pd.read_csv("table.csv"), *expected]
+    assert np.allclose(written[list(expected)], np.column_stack(list(expected.values())))
+
+
+def test_samples_stand_beside_their_context_and_a_seed_repeats_them(cli, saved):
+    Path("given.csv").write_text("id,site,dose,level\n007,north,10,0\n008,south,20,0\n")
+    for name, seed in (("a", "--seed 1"), ("b", "--seed 1"), ("c", "")):
+        cli(f"sample saved -n 3 --context given.csv --out {name}.csv {seed}")
+    a, b, c = (pd.read_csv(f"{name}.csv", dtype={"id": str}) for name in "abc")
+    assert list(a) == ["id", "site", "dose", "level", "share"]
+    assert a.id.tolist() == ["007"] * 3 + ["008"] * 3
+    assert a.equals(b)
+    assert not a.equals(c)
+
+
+def test_an_output_table_is_replaced_only_on_request(cli, saved):
+    before = Path("table.csv").read_text()
+    assert "--overwrite" in cli("log-prob saved table.csv --out table.csv", 1).err
+    assert Path("table.csv").read_text() == before
+    cli("log-prob saved table.csv --out table.csv --overwrite")
+    assert "log_prob" in pd.read_csv("table.csv")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train absent.yaml", "no file absent.yaml"),
+        ("train table.csv", "is a table, not a config"),
+        ("train fit.yaml train.stpes=3", "did you mean 'steps'"),
+        ("train fit.yaml data.path=table.csv data.drop=id", "line 2, column 'site'"),
+        ("train fit.yaml --out saved", "already holds a run"),
+        ("train fit.yaml --overwrite", "give --out"),
+        ("evaluate absent", "no run at absent"),
+        ("evaluate table.csv", "is not a run"),
+        ("evaluate saved rows.csv", "no column 'level'"),
+        ("evaluate saved table.csv --encoding klingon", "not a text encoding"),
+        ("evaluate saved table.csv --separator ab", "not a separator"),
+        ("sample saved -n 1 --out out.csv", "conditional on 'dose', 'site'"),
+        ("derivatives saved table.csv --out out.xlsx", "use .csv"),
+    ],
+)
+def test_bad_input_gets_one_line_and_a_failing_status(cli, saved, config, command, message):
+    output = cli(command, 1)
+    assert message in output.err
+    assert (output.out, output.err.count("\n")) == ("", 1)

@@ -1,0 +1,80 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from cnf.errors import InputError, Notice
+from cnf.experiment.destination import Destination
+from cnf.experiment.folder import KIND
+
+
+def writer(mark):
+    def write(staged):
+        (staged / "run.json").write_text(json.dumps({"kind": KIND, "mark": mark}))
+        (staged / "weights.safetensors").write_text(mark)
+
+    return write
+
+
+def publish(out, mark, overwrite=False):
+    with Destination(out, "toy", overwrite=overwrite) as destination:
+        return destination.publish(writer(mark), finished=True)
+
+
+def snapshot():
+    return {str(path): path.is_file() and path.read_text() for path in Path().rglob("*")}
+
+
+def test_runs_without_a_name_never_collide():
+    assert [publish(None, "x"), publish(None, "x")] == [Path("runs/toy"), Path("runs/toy-2")]
+
+
+def test_a_run_is_replaced_only_on_request_and_the_users_files_stay():
+    publish("out", "old")
+    Path("out/notes.txt").write_text("mine")
+    Path("out/density.png").write_text("stale")
+    with pytest.raises(InputError, match="--overwrite"):
+        publish("out", "new")
+    publish("out", "new", overwrite=True)
+    assert set(snapshot()) == {"out", "out/notes.txt", "out/run.json", "out/weights.safetensors"}
+    assert Path("out/weights.safetensors").read_text() == "new"
+
+
+@pytest.mark.parametrize("out", ["other", "other/run.json", "other/run.json/below"])
+def test_what_is_not_a_run_is_never_touched(out):
+    Path("other").mkdir()
+    Path("other/run.json").write_text('{"kind": "marathon"}')
+    before = snapshot()
+    with pytest.raises(InputError, match="--out"):
+        publish(out, "new", overwrite=True)
+    assert snapshot() == before
+
+
+def test_an_empty_working_folder_can_take_a_run():
+    publish(".", "new")
+    assert set(snapshot()) == {"run.json", "weights.safetensors"}
+
+
+def test_of_two_trainings_that_chose_one_folder_both_are_kept():
+    slow = Destination("out", "toy", overwrite=False)
+    publish("out", "fast")
+    with pytest.warns(Notice, match="out-2"):
+        slow.publish(writer("slow"), finished=True)
+    assert Path("out/weights.safetensors").read_text() == "fast"
+    assert Path("out-2/weights.safetensors").read_text() == "slow"
+
+
+@pytest.mark.parametrize("failing_move", range(4))
+def test_a_replacement_that_fails_half_way_restores_the_old_run(monkeypatch, failing_move):
+    publish("out", "old")
+    before, moves, replace = snapshot(), iter(range(99)), Path.replace
+
+    def unreliable(source, target):
+        if next(moves) == failing_move:
+            raise OSError("disk trouble")
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", unreliable)
+    with pytest.raises(OSError, match="disk trouble"):
+        publish("out", "new", overwrite=True)
+    assert snapshot() == before

@@ -1,0 +1,117 @@
+"""The committed format-1 run must open, and give these densities, in every release.
+
+Never regenerate it: a new format gets a fixture of its own beside it.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import cnf
+from cnf.errors import InputError, Notice
+from cnf.experiment.density import RowDensity
+from solvers import MaxStepsError
+
+RECORDED = pd.read_csv(Path(__file__).parents[1] / "fixtures" / "format-1-log-prob.csv")
+
+
+def test_a_run_of_format_1_gives_its_recorded_densities(saved):
+    run = cnf.Run.open(saved)
+    assert (run.columns, run.context_columns) == (["level", "share"], ["dose", "site"])
+    assert np.allclose(run.log_prob(RECORDED), RECORDED.log_prob, rtol=0, atol=1e-5)
+    x, context = run.encode(RECORDED)
+    with torch.no_grad():
+        log_prob = cnf.load(saved).log_prob(x, context=context)
+    assert np.allclose(log_prob, RECORDED.log_prob, rtol=0, atol=1e-3)
+
+
+def test_a_run_of_format_1_keeps_its_records(saved):
+    run = cnf.Run.open(saved)
+    assert run.config["model"]["blocks"] == 2
+    assert run.history.step.iloc[-1] == run.metrics["steps"]
+    assert run.evaluate()["mean_log_prob"] == run.metrics["test"]["mean_log_prob"]
+
+
+def test_the_density_does_not_depend_on_the_stored_config(saved):
+    (saved / "config.yaml").write_text("model: {activation: tanh}")
+    assert np.allclose(cnf.Run.open(saved).log_prob(RECORDED), RECORDED.log_prob, rtol=0, atol=1e-5)
+
+
+def test_derivatives_are_in_the_tables_own_units(saved):
+    run, rows = cnf.Run.open(saved), RECORDED.head(4)
+    result, laplacian = run.derivatives(rows), 0
+    for axis, (name, h) in enumerate({"level": 1e-2, "share": 1e-4}.items()):
+        stencil = pd.concat([rows.assign(**{name: rows[name] + k * h}) for k in (-1, 0, 1)])
+        below, centre, above = run.log_prob(stencil).reshape(3, -1)
+        assert torch.allclose(result.score[:, axis], (above - below) / (2 * h), rtol=1e-4)
+        laplacian += (above - 2 * centre + below) / h**2
+    assert torch.allclose(result.log_prob_laplacian, laplacian, rtol=1e-4)
+
+
+class Square(torch.nn.Linear):
+    """dz/dt = z^2, whose path back from x blows up on the way if x < -1."""
+
+    def forward(self, t, z):
+        return z * z
+
+
+def test_a_row_that_blows_up_costs_only_itself():
+    x = np.array([0.5, -3, 0, -2, 1])
+    density = RowDensity(cnf.CNF(Square(1, 1), 1).double())
+    log_prob = density.log_prob(x[:, None], None).numpy()
+    assert np.isnan(log_prob).tolist() == [False, True, False, True, False]
+    x = x[::2]
+    expected = -((x / (1 + x)) ** 2 + np.log(2 * np.pi)) / 2 - 2 * np.log1p(x)
+    assert np.allclose(log_prob[::2], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("accused", [[], [0]])
+def test_a_failure_that_names_the_wrong_row_still_costs_only_the_right_one(
+    saved, monkeypatch, accused
+):
+    log_prob = cnf.CNF.log_prob
+
+    def stuck_on_one_row(flow, x, **options):
+        if (x[:, 0] == RECORDED.level[5]).any():
+            raise MaxStepsError("stuck", "give up", 0.5, accused)
+        return log_prob(flow, x, **options)
+
+    monkeypatch.setattr(cnf.CNF, "log_prob", stuck_on_one_row)
+    with pytest.warns(Notice, match=r"\(row 6\)"):
+        score = cnf.Run.open(saved).evaluate(RECORDED)
+    assert (score["rows"], score["failed_rows"]) == (len(RECORDED) - 1, 1)
+    assert score["mean_log_prob"] == pytest.approx(RECORDED.log_prob.drop(5).mean(), abs=1e-5)
+
+
+def test_a_mean_over_rows_outside_the_bounds_is_refused(saved):
+    with pytest.raises(InputError, match=r"row 1: 'share' is outside \(0\.0, 1\.0\)"):
+        cnf.Run.open(saved).evaluate(RECORDED.assign(share=1.5))
+
+
+def test_a_newer_format_is_refused_whatever_else_it_holds(saved):
+    (saved / "run.json").write_text(json.dumps({"kind": "cnf-toolkit run", "format": 999}))
+    with pytest.raises(InputError, match=r"format 999.*upgrade"):
+        cnf.load(saved)
+
+
+@pytest.mark.parametrize(
+    "name", ["run.json", "weights.safetensors", "config.yaml", "metrics.json", "log.csv"]
+)
+def test_a_damaged_or_missing_file_is_named(saved, name):
+    (saved / name).write_bytes(b"")
+    with pytest.raises(InputError, match=f"{name} is damaged"):
+        cnf.Run.open(saved)
+    (saved / name).unlink()
+    with pytest.raises(InputError, match=name):
+        cnf.Run.open(saved)
+
+
+def test_opening_a_run_executes_nothing_from_it(saved):
+    (saved / "config.yaml").write_text("seed: !!python/object/apply:os.mkdir [executed]")
+    with pytest.raises(InputError, match=r"config\.yaml is damaged"):
+        cnf.Run.open(saved)
+    assert not Path("executed").exists()
