@@ -54,7 +54,8 @@ class Autograd:
 
 
 def tanh(u: Tensor) -> Iterator[Tensor]:
-    h = torch.tanh(u)
+    # The compiler's exponential is several times cheaper than its tanh.
+    h = 2 * torch.sigmoid(2 * u) - 1 if torch.compiler.is_compiling() else torch.tanh(u)
     yield h
     slope = 1 - h * h
     yield slope

@@ -1,6 +1,7 @@
 """How much work fits in memory at once."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -14,8 +15,18 @@ _ALIVE = 8
 
 def how_many_fit(elements: int, like: Tensor, budget: int | None) -> int:
     """Return how many pieces fit the budget, at least one, if each widens to `elements` numbers."""
+    _keep_freed_memory()
     piece = _ALIVE * max(elements, 1) * like.element_size()
     return max((DEFAULT_BUDGET if budget is None else budget) // piece, 1)
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning each evaluation's temporaries to the system, to fault them back in.
+
+    It keeps twice the largest block that it has seen freed, up to 32 MiB. This one is never touched.
+    """
+    bytes(31 * 2**20)
 
 
 class Widest(TorchFunctionMode):

@@ -11,11 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cnf.calculus.algebra import add, matmul, multiply, reshape, total
+from cnf.calculus.algebra import add, multiply, reshape, total
 from cnf.calculus.elementwise import Series, expand
 from cnf.calculus.jet import Jet, Value, linear_map
 from cnf.fields.mlp import chebyshev, shifts_and_gates
 from cnf.fields.route import CONTEXT, Pullback, Tensors
+
+
+_THIN = 4
 
 
 @dataclass(frozen=True)
@@ -94,11 +97,11 @@ class ClosedForm:
     def _divergence(self, slopes: list[Value], tensors: Tensors) -> Value:
         depth = len(slopes)
         if depth == 1:
-            return matmul(slopes[0], tensors["coupling"])
+            return total(_linear(slopes[0], tensors["coupling"]))
         if depth == 2:
             return total(multiply(slopes[1], _linear(slopes[0], tensors["coupling"])))
         # Row j of `columns` is the derivative of a layer's outputs in z_j.
-        columns = tensors["weight0"].T
+        columns = tensors["weight0"].T.contiguous()
         for index, slope in enumerate(slopes[:-1]):
             slope = reshape(slope, (slope.shape[0], 1, slope.shape[1]))
             columns = _linear(multiply(slope, columns), tensors[f"weight{index + 1}"])
@@ -108,7 +111,7 @@ class ClosedForm:
 def coupling(weights: list[Tensor]) -> Tensor | None:
     """Return the part of a shallow network's divergence that depends on its weights alone."""
     if len(weights) == 2:
-        return (weights[0] * weights[1].T).sum(1)
+        return (weights[0].T * weights[1]).sum(0, keepdim=True)
     if len(weights) == 3:
         return weights[1] * (weights[0] @ weights[2]).T
     return None
@@ -135,9 +138,19 @@ class _Conditioned:
 
 def _linear(u: Value, weight: Tensor, bias: Tensor | None = None) -> Value:
     if not isinstance(u, Jet):
+        if torch.compiler.is_compiling() and min(weight.shape) <= _THIN:
+            return _unrolled(u, weight) if bias is None else _unrolled(u, weight) + bias
         return functional.linear(u, weight, bias)
     second = None if u.second is None else _linear(u.second, weight)
     return Jet(_linear(u.value, weight, bias), _linear(u.first, weight), second, u.frame)
+
+
+def _unrolled(u: Tensor, weight: Tensor) -> Tensor:
+    """Write a thin product elementwise, so that the compiler fuses it with its neighbours."""
+    if weight.shape[1] > _THIN:
+        return torch.stack([(u * row).sum(-1) for row in weight.unbind(0)], -1)
+    terms = [x[..., None] * column for x, column in zip(u.unbind(-1), weight.T.contiguous().unbind(0), strict=True)]
+    return sum(terms[1:], terms[0])
 
 
 def _polynomial(rows: Tensor, matrices: Tensor, basis: Tensor) -> Tensor:
