@@ -1,5 +1,4 @@
 # Two circles, one inside the other.
 data: {toy: rings}
 model: {hidden: [64, 64], activation: tanh, time_degree: 3}
-solver: {method: rk4, steps: 8}
-train: {steps: 700, learning_rate: 1e-2}
+train: {seconds: 100, learning_rate: 1.5e-2, compile: false}

@@ -148,12 +148,14 @@ class SolverConfig(Section):
         adaptive = given & {"rtol", "atol", "max_step_size"} or self.adjoint == "backsolve"
         if "method" not in given and (self.steps or not (adaptive or "steps" in given)):
             self.method = "rk4"
-        if not self.method.casefold().startswith("scipy:"):
-            self.method = self.method.strip().casefold()
+        library, colon, name = self.method.strip().partition(":")
+        library = library.casefold()
+        self.method = library + colon + (name if library == "scipy" else name.casefold())
         if self.method in _FIXED_STEP_METHODS and self.steps is None:
             self.steps = "auto"
         if "adjoint" not in given and self.steps is None:
-            self.adjoint = "checkpoint"  # the number of steps, and so the graph, has no bound
+            # An adaptive solve's graph has no bound on its size, and SciPy's has no graph at all.
+            self.adjoint = "backsolve" if self.method.startswith("scipy:") else "checkpoint"
         return self
 
 

@@ -6,12 +6,13 @@ from typing import Literal
 
 import torch
 
+from cnf.errors import InputError
 from cnf.experiment.budget import Budget, learning_rate_factor
 from cnf.experiment.progress import Report
 from cnf.experiment.validation import Validator, Verdict
 from cnf.flow.model import CNF
 from cnf.objectives.base import Objective
-from solvers import Solver, SolverError
+from solvers import AdjointError, Solver, SolverError
 
 Status = Literal["finished", "interrupted", "diverged"]
 
@@ -50,6 +51,7 @@ class Trainer:
         self._recent_losses: list[float] = []
         self._validated_step, self._validated_share = 0, 0.0
 
+    @torch.enable_grad()
     def fit(self, report: Report) -> Status:
         try:
             status = self._descend(report)
@@ -97,6 +99,8 @@ class Trainer:
             loss.backward()
         except SolverError as error:
             return f"the solver failed ({type(error).__name__})"
+        except AdjointError as error:
+            raise InputError(f"solver.adjoint does not suit this training. {error}") from None
         norm = torch.nn.utils.clip_grad_norm_(self.flow.parameters(), _GRADIENT_NORM_LIMIT)
         value, size = torch.stack([loss.detach(), norm]).tolist()  # the step's one host read
         if not math.isfinite(value):

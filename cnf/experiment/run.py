@@ -99,8 +99,8 @@ class Run:
             if len(outside := column.outside(values)):
                 raise InputError(
                     f"{table.source}, {table.row_name(outside[0])}: {quoted(column.name)} is "
-                    f"outside {column.bounds}, where the density is zero and the mean would be -inf; "
-                    "correct or delete such rows."
+                    f"outside {column.bounds}, where the density is zero and the mean would be "
+                    "-inf; correct or delete such rows."
                 )
         return summarise(self.log_prob(table))
 

@@ -66,6 +66,7 @@ def test_overrides_reach_into_shorthands_and_take_yaml_values(load):
         ("midpoint", "midpoint", "auto", "direct"),
         ("{method: tsit5, steps: 3}", "tsit5", 3, "direct"),
         ("dopri5", "dopri5", None, "checkpoint"),
+        ("SciPy:RK45", "scipy:RK45", None, "backsolve"),
         ("{rtol: 1e-3}", "tsit5", None, "checkpoint"),
         ("{steps: null}", "tsit5", None, "checkpoint"),
         ("{adjoint: backsolve}", "tsit5", None, "backsolve"),

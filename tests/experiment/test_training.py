@@ -258,6 +258,7 @@ def test_a_budget_in_seconds_alone_ends_the_run(quick):
     ("change", "message"),
     [
         ({"solver": {"method": "tsit6"}}, "solver section.*tsit5"),
+        ({"solver": {"method": "scipy:RK45", "steps": None, "adjoint": "direct"}}, "backsolve"),
         ({"device": "cuda:99"}, "no device cuda:99"),
         ({"model": {"hidden": [10**6, 10**6]}}, "lower model.hidden"),
         ({"data": {"path": np.eye(5)}}, "has 5 rows"),
