@@ -1,6 +1,6 @@
 """Peak memory of the gradient of a loss on a flow's Laplacian, as the number of steps grows.
 
-    python benchmarks/solver_memory.py [--steps 16,160] [--batch 256]
+    python -m benchmarks.solver_memory [--steps 16,160] [--batch 256]
 
 Each figure is the rise in a fresh process's peak resident memory, so it counts the autograd graph
 and the allocator's waste as well as tensors.

@@ -1,6 +1,6 @@
 """Time an adaptive solve with its gradient beside torchdiffeq's dopri5, at equal error.
 
-    python benchmarks/solver_speed.py [--cases small] [--tolerances 1e-3,1e-5] [--max-step-size H]
+    python -m benchmarks.solver_speed [--cases small] [--tolerances 1e-3,1e-5] [--max-step-size H]
 
 For each tolerance given to torchdiffeq, Tsit5 gets the loosest of a ladder of tolerances at which
 neither its state nor its parameter gradient is further from a converged float64 solve.
@@ -10,7 +10,6 @@ import argparse
 import contextlib
 import copy
 import math
-import time
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +18,7 @@ import torch
 import torchdiffeq
 from torch import Tensor, nn
 
+from benchmarks.baseline import best_times
 from solvers import ReconstructionError, Solver, SolverWarning, solve
 
 CASES = {"small": (16, 2, 32), "large": (1024, 64, 128)}  # batch, dimension, width
@@ -61,18 +61,6 @@ def run(integrate: Integrate, field: nn.Module, y0: Tensor) -> Result:
 
 def errors(found: Result, exact: Result) -> list[float]:
     return [float((x - y).norm() / y.norm()) for x, y in zip(found, exact, strict=True)]
-
-
-def best_times(*jobs: Callable[[], object]) -> list[float]:
-    """The jobs take turns, so that a busy spell on the machine slows them alike."""
-    rounds: list[list[float]] = []
-    while len(rounds) < 3 or sum(map(sum, rounds)) < 2:
-        rounds.append([])
-        for job in jobs:
-            start = time.perf_counter()
-            job()
-            rounds[-1].append(time.perf_counter() - start)
-    return [min(times) for times in zip(*rounds, strict=True)]
 
 
 def compare(case: str, tolerances: list[float], limit: float | None) -> None:

@@ -38,14 +38,17 @@ class JacobianOperator:
     """
 
     def __init__(self, fn: Function, x: Tensor, method: str = "autodiff") -> None:
-        methods = {"autodiff": _Autodiff, "finite-difference": _Differences}
+        methods: dict[str, Callable[[Function, Tensor], _Products]] = {
+            "autodiff": _Autodiff,
+            "finite-difference": _Differences,
+        }
         if method not in methods:
             raise ValueError(f"method must be one of {list(methods)}, got {method!r}.")
         if not isinstance(x, Tensor) or not x.is_floating_point():
             raise TypeError(
                 f"x must be a floating-point tensor, got {getattr(x, 'dtype', type(x))}."
             )
-        self._products: _Products = methods[method](fn, x)
+        self._products = methods[method](fn, x)
         self._takes, self._gives = x.shape, self._products.value.shape
         self._transposed = False
         self.method, self.dtype, self.device = method, x.dtype, x.device

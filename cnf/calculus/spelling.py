@@ -120,7 +120,7 @@ def _scale(x: Value, weight: Value | None, bias: Value | None) -> Value:
     return x if bias is None else x + bias
 
 
-def _channels(per_channel: Value | None, x: Value) -> Value | None:
+def _channels(per_channel: Value, x: Value) -> Value:
     return None if per_channel is None else per_channel.reshape(-1, *[1] * (x.ndim - 2))
 
 

@@ -1,6 +1,7 @@
 """Jets through ordinary PyTorch code: each operation is looked up in a table of rules."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,7 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from cnf.calculus.autodiff import push_forward
 from cnf.calculus.errors import DerivativeError, UntraceableError
 from cnf.calculus.gradients import outside_inference_mode
-from cnf.calculus.jet import Jet, Value
+from cnf.calculus.jet import Jet, Value, plain
 from cnf.calculus.rules import RULES
 from cnf.calculus.rules.pointwise import by_autograd
 from cnf.calculus.rules.table import mark_aliased
@@ -27,6 +28,7 @@ _NEEDS_A_TENSOR = {"grad", "backward", "item", "numpy", "tolist", "register_hook
 
 _announced: set[str] = set()
 _quiet: ContextVar[bool] = ContextVar("quiet", default=False)
+_tally: ContextVar[Counter[str] | None] = ContextVar("tally", default=None)
 
 
 def register_jet_rule(op: Callable, rule: Callable) -> None:
@@ -93,6 +95,17 @@ def quietly() -> Iterator[None]:
         _quiet.reset(token)
 
 
+@contextmanager
+def tally() -> Iterator[Counter[str]]:
+    """Count how many numbers take their derivatives `"by rule"`, and how many `"by autodiff"`."""
+    counts: Counter[str] = Counter()
+    token = _tally.set(counts)
+    try:
+        yield counts
+    finally:
+        _tally.reset(token)
+
+
 def dispatch(op: Callable, args: tuple, kwargs: dict) -> Any:
     """Apply an operation to arguments of which some are jets."""
     if not torch._C._is_fwd_grad_enabled():
@@ -106,6 +119,7 @@ def dispatch(op: Callable, args: tuple, kwargs: dict) -> Any:
     if op in RULES:
         result = RULES[op](op, *args, **kwargs)
         if result is not NotImplemented:
+            _note("by rule", result)
             return result
     name = getattr(op, "__name__", repr(op))
     if name in _NEEDS_A_TENSOR:
@@ -159,9 +173,15 @@ def _by_autodiff(op: Callable, args: tuple, kwargs: dict) -> Any:
 
     jets = push_forward(on_tensors, [leaves[i] for i in slots])
     mark_aliased(*leaves, *jets)
+    _note("by autodiff", *leaves, *jets)
     remaining = iter(jets)
     merged = [next(remaining) if isinstance(y, Tensor) else y for y in outputs]
     return tree_unflatten(merged, structure[0])
+
+
+def _note(way: str, *values: Any) -> None:
+    if (counts := _tally.get()) is not None:
+        counts[way] += max((plain(u).numel() for u in values if isinstance(u, Jet)), default=0)
 
 
 def _announce(message: str) -> None:

@@ -17,7 +17,6 @@ from cnf.calculus.jet import Jet, Value, linear_map
 from cnf.fields.mlp import chebyshev, shifts_and_gates
 from cnf.fields.route import CONTEXT, Pullback, Tensors
 
-
 _THIN = 4
 
 
@@ -149,7 +148,10 @@ def _unrolled(u: Tensor, weight: Tensor) -> Tensor:
     """Write a thin product elementwise, so that the compiler fuses it with its neighbours."""
     if weight.shape[1] > _THIN:
         return torch.stack([(u * row).sum(-1) for row in weight.unbind(0)], -1)
-    terms = [x[..., None] * column for x, column in zip(u.unbind(-1), weight.T.contiguous().unbind(0), strict=True)]
+    terms = [
+        x[..., None] * column
+        for x, column in zip(u.unbind(-1), weight.T.contiguous().unbind(0), strict=True)
+    ]
     return sum(terms[1:], terms[0])
 
 

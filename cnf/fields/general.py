@@ -17,10 +17,14 @@ from cnf.calculus.frame import Frame
 from cnf.calculus.gradients import Tape, ordinary
 from cnf.calculus.jet import Jet, Value, linear_map, plain
 from cnf.calculus.spelling import spelt_out
-from cnf.calculus.tracing import propagate, trace
+from cnf.calculus.tracing import propagate, tally, trace
 from cnf.fields.audit import audit
 from cnf.fields.mlp import MLP
 from cnf.fields.route import CONTEXT, Block, Pullback, Tensors
+
+# Among jets, an operation without a rule costs about this many that have one. Where such
+# operations would take most of the time, autodiff of the whole field is faster.
+_FALLBACK_COST = 15
 
 
 class _Caller(nn.Module):
@@ -138,16 +142,17 @@ def general_block(
     width = findings.width
     if divergence and not callable(getattr(field, "divergence", None)):
         width *= math.prod(event)
-        with torch.no_grad():
-            traceable = route._traced(t, z, bound, axes(z, range(1))) is not None
-        route = replace(route, traceable=traceable)
+        with torch.no_grad(), tally() as numbers:
+            traced = route._traced(t, z, bound, axes(z, range(1)))
+        pays = numbers["by autodiff"] * _FALLBACK_COST <= numbers["by rule"]
+        route = replace(route, traceable=traced is not None and pays)
     return Block(route, tensors, width, takes_context, findings.kinks)
 
 
 def _arity(field: Callable) -> tuple[int, float]:
     """Return the least and the most positional arguments that a field takes."""
     if isinstance(field, torch.jit.ScriptModule):
-        arguments = field.forward.schema.arguments[1:]
+        arguments = field._c._get_method("forward").schema.arguments[1:]  # type: ignore[operator, union-attr]
         return sum(not argument.has_default_value() for argument in arguments), len(arguments)
     field = getattr(field, "_orig_mod", field)  # What torch.compile wraps.
     try:

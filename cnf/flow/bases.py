@@ -1,6 +1,7 @@
 """The distribution at t = 0, seen from flat points `(batch, dim)`."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,8 +31,9 @@ def base_log_prob(base: Distribution | None, z: Value, event: tuple[int, ...]) -
     z = reshape(z, (z.shape[0], *event))
     point = plain(z).detach()
     try:
-        inside = all_of_sample(base.support.check(point))
-        harmless = transform_to(base.support)(torch.zeros_like(point))
+        support: Any = base.support
+        inside = all_of_sample(support.check(point))
+        harmless = transform_to(support)(torch.zeros_like(point))
     except (NotImplementedError, AttributeError):  # A base of the user's own need not state one.
         inside, harmless = all_of_sample(~point.isnan()), torch.zeros_like(point)
     # Outside its support a base raises, or gives NaN that would reach the other rows' gradients.

@@ -19,8 +19,11 @@ from torch import Tensor
 from cnf.calculus.gradients import Tape
 from cnf.fields.route import Tensors
 from cnf.flow.systems import PER_SAMPLE, State, System
-from cnf.flow.tiling import in_tiles
+from cnf.flow.tiling import Tiled
 from solvers.host import can_read, is_capturing, is_forward_mode, is_transformed
+
+Wanted = tuple[int, ...] | None
+"""The inputs whose gradients a kernel gives, or `None` for the kernel of the value."""
 
 # On a CPU, a tile's widest tensors take about this much, so that they stay in the cache.
 _TILE_BYTES = 2**22
@@ -31,14 +34,67 @@ _kernels: dict[Hashable, tuple[int, Callable]] = {}
 _failed_devices: set[str] = set()
 
 
-def run_compiled(system: System, width: int, t: Tensor, state: State, tensors: Tensors) -> State:
-    """Return `system(t, state, tensors)`, from compiled code where that can run."""
-    z = state[0]
-    usable = _is_real(z) and not (is_transformed() or is_forward_mode())
-    if not usable or not len(z):
-        return system(t, state, tensors)
-    flat = _Flat(system, width, len(state), tuple(tensors))
-    return _Evaluation.apply(flat, t, *state, *tensors.values())
+class CompiledSystem:
+    """Stands in for a system during one solve, over which the shapes stay the same."""
+
+    def __init__(self, system: System, width: int, state: State, tensors: Tensors) -> None:
+        self.flat = _Flat(system, width, len(state), tuple(tensors))
+        self._plans: dict[Wanted, Callable[[State], State]] = {}
+
+    def __call__(self, t: Tensor, state: State, tensors: Tensors) -> State:
+        inputs = (t, *state, *tensors.values())
+        if is_transformed() or is_forward_mode() or not (len(state[0]) and _is_real(state[0])):
+            return self.flat(*inputs)
+        return _Evaluation.apply(self, *inputs) if torch.is_grad_enabled() else self.value(inputs)
+
+    def value(self, inputs: State) -> State:
+        return self._launch(None, inputs, ()) or self.flat(*inputs)
+
+    def gradients(self, wanted: tuple[int, ...], inputs: State, cotangents: State) -> State:
+        compilable = not torch.is_grad_enabled() and all(map(_is_real, cotangents))
+        if compilable and (found := self._launch(wanted, inputs, cotangents)):
+            return found
+        with Tape() as tape:
+            watched = [tape.watch(x) if i in wanted else x for i, x in enumerate(inputs)]
+            varied = [watched[i] for i in wanted]
+            return tuple(tape.gradient(self.flat(*watched), varied, cotangents, last=True))
+
+    def _launch(self, wanted: Wanted, inputs: State, cotangents: State) -> State | None:
+        """Run a kernel, or return `None` if this device has no working compiler."""
+        device = inputs[1].device.type
+        if device in _failed_devices:
+            return None
+        if wanted not in self._plans:
+            self._plans[wanted] = _plan(self.flat, wanted, inputs)
+        try:
+            with torch._C._DisableAutocast():
+                return self._plans[wanted](inputs + cotangents)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            _failed_devices.add(device)
+            reason = str(error).strip().partition("\n")[0]
+            warnings.warn(
+                f"torch.compile failed ({reason}), so flows run eagerly; "
+                "install a C++ compiler, or pass compile=False.",
+                stacklevel=2,
+            )
+            return None
+
+
+class _Evaluation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, system: CompiledSystem, *inputs: Tensor) -> State:
+        ctx.system = system
+        ctx.save_for_backward(*inputs)
+        return system.value(inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        system, needed = ctx.system, ctx.needs_input_grad[1:]
+        # Always including the state lets the first step share the others' kernel.
+        wanted = tuple(i for i, need in enumerate(needed) if need or 1 <= i <= system.flat.parts)
+        gradients = system.gradients(wanted, ctx.saved_tensors, cotangents)
+        found = dict(zip(wanted, gradients, strict=True))
+        return None, *(found[i] if need else None for i, need in enumerate(needed))
 
 
 @dataclass(frozen=True)
@@ -67,38 +123,9 @@ class _Flat:
         return math.ceil(len(z) / math.ceil(len(z) / most))
 
 
-class _Evaluation(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, flat: _Flat, *inputs: Tensor) -> State:
-        ctx.flat = flat
-        ctx.save_for_backward(*inputs)
-        return _launch(flat, None, inputs, ()) or flat(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        flat, inputs, needed = ctx.flat, ctx.saved_tensors, ctx.needs_input_grad[1:]
-        # Always including the state lets the first step share the others' kernel.
-        wanted = tuple(i for i, need in enumerate(needed) if need or 1 <= i <= flat.parts)
-        gradients: Sequence[Tensor] | None = None
-        if not torch.is_grad_enabled() and all(map(_is_real, cotangents)):
-            gradients = _launch(flat, wanted, inputs, cotangents)
-        if gradients is None:
-            with Tape() as tape:
-                watched = [tape.watch(x) if i in wanted else x for i, x in enumerate(inputs)]
-                varied = [watched[i] for i in wanted]
-                gradients = tape.gradient(flat(*watched), varied, cotangents, last=True)
-        found = dict(zip(wanted, gradients, strict=True))
-        return None, *(found[i] if need else None for i, need in enumerate(needed))
-
-
-def _launch(
-    flat: _Flat, wanted: tuple[int, ...] | None, inputs: State, cotangents: State
-) -> State | None:
-    """Return the system's value, or its gradients in the `wanted` inputs; `None` if it cannot."""
-    z = inputs[1]
-    if z.device.type in _failed_devices:
-        return None
-    axes = flat.batch_axes(inputs)
+def _plan(flat: _Flat, wanted: Wanted, inputs: State) -> Callable[[State], State]:
+    """Return a function of the inputs, then any cotangents, that runs a kernel over their tiles."""
+    z, axes = inputs[1], flat.batch_axes(inputs)
     shapes = tuple(
         tuple(x.shape) if axis is None else (*x.shape[:axis], *x.shape[axis + 1 :])
         for x, axis in zip(inputs, axes, strict=True)
@@ -107,29 +134,13 @@ def _launch(
     if key not in _kernels or size > _GROWTH * _kernels[key][0]:
         _kernels[key] = size, _compile(flat, wanted, len(inputs))
     size, kernel = _kernels[key]
-    state_axes = axes[1 : flat.parts + 1]
-    try:
-        with torch._C._DisableAutocast():
-            return in_tiles(
-                kernel,
-                size,
-                inputs + cotangents,
-                axes + state_axes[: len(cotangents)],
-                state_axes if wanted is None else [axes[i] for i in wanted],
-                cotangents=len(cotangents),
-            )
-    except torch._dynamo.exc.TorchDynamoException as error:
-        _failed_devices.add(z.device.type)
-        reason = str(error).strip().partition("\n")[0]
-        warnings.warn(
-            f"torch.compile failed ({reason}), so flows run eagerly; "
-            "install a C++ compiler, or pass compile=False.",
-            stacklevel=2,
-        )
-        return None
+    of_state = axes[1 : flat.parts + 1]
+    if wanted is None:
+        return Tiled(kernel, size, len(z), axes, of_state)
+    return Tiled(kernel, size, len(z), axes + of_state, [axes[i] for i in wanted], flat.parts)
 
 
-def _compile(flat: _Flat, wanted: tuple[int, ...] | None, count: int) -> Callable:
+def _compile(flat: _Flat, wanted: Wanted, count: int) -> Callable:
     def kernel(tensors: list[Tensor]) -> State:
         inputs, cotangents = tensors[:count], tuple(tensors[count:])
         if wanted is None:

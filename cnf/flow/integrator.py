@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cnf.fields.closed_form import ClosedForm
 from cnf.fields.route import Block, Route, Tensors
-from cnf.flow.compiled import run_compiled
+from cnf.flow.compiled import CompiledSystem
 from cnf.flow.query import Query
 from cnf.flow.systems import State, System
 from solvers import Solver, solve
@@ -41,10 +41,10 @@ class Integrator:
             tensors = {**block.tensors(query.context), **(extra or {})}
             system: Any = make_system(block.route)
             if self.compiled and isinstance(block.route, ClosedForm):
-                system = partial(run_compiled, system, block.width)
+                system = CompiledSystem(system, block.width, state, tensors)
             rate = partial(_rate, system, tuple(tensors))
-            times = (stop, start) if to_base else (start, stop)
-            state = solve(rate, state, *times, self.solver, args=tuple(tensors.values())).y
+            t0, t1 = (stop, start) if to_base else (start, stop)
+            state = solve(rate, state, t0, t1, self.solver, args=tuple(tensors.values())).y
         return _swap_rows(state)
 
     def evaluate(self, make_system: Callable[[Route], System], z: Tensor, query: Query) -> State:

@@ -94,7 +94,7 @@ class CNF(nn.Module):
         shape = dim if isinstance(dim, Sequence) and len(dim) else [dim]
         self.event_shape = tuple(whole_number("dim", size) for size in shape)
         several = isinstance(field, Sequence | nn.ModuleList)
-        blocks = list(field) if several else [field]  # type: ignore[arg-type]
+        blocks: list[Any] = list(field) if several else [field]  # type: ignore[arg-type]
         if not blocks or not all(callable(block) for block in blocks):
             raise TypeError(f"field must be a module, a function or a list of them, got {field!r}.")
         self.field: Any = field

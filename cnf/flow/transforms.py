@@ -99,14 +99,15 @@ class ColumnTransform(Transform, nn.Module):
         y = (self._unbound(x) - self.shift) / self.scale
         return y if self.unmixing is None else functional.linear(y, self.unmixing)
 
-    def log_abs_det_jacobian(self, y: Tensor, x: Tensor) -> Tensor:
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return log |det| at the flow's point, which torch calls x."""
         constant = self.scale.log().sum()
         if self.mixing is not None:
             constant = constant + self.mixing.diagonal().log().sum()
         if not self.bounded:
-            return constant.expand(y.shape[:-1])
+            return constant.expand(x.shape[:-1])
         below, above, low, high = self._limits()
-        u = self._affine(y)
+        u = self._affine(x)
         width = torch.where(below & above, high - low, 1.0)
         logistic = width.log() - functional.softplus(u) - functional.softplus(-u)
         one_sided = torch.where(below | above, u, 0.0)

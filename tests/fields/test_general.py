@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import cnf
+from benchmarks import networks
 from tests import oracle
-from tests.fields import networks
 from tests.flows import FIXED, TIGHT, points
 from tests.oracle import assert_close, assert_same_gradients, central_difference, weight_difference
 
@@ -17,6 +17,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:Jets")
 class NormedUntraceable(networks.Normed):
     def forward(self, t, z):
         return super().forward(t, torch.zeros_like(z).copy_(z))
+
+
+class MostlyWithRules(networks.Residual):
+    """Its operation without a rule is small enough for jets to go on around it."""
+
+    def forward(self, t, z):
+        return super().forward(t, z).tanh().cumprod(-1)
 
 
 class Potential(nn.Module):
@@ -45,6 +52,7 @@ FIELDS = {
     "layer-normed": (lambda: networks.Normed(3, 5), (3,)),
     "convolutional": (lambda: networks.Convolutional(2), (1, 2, 2)),
     "without a rule": (lambda: networks.WithoutRule(3, 5), (3,)),
+    "mostly with rules": (lambda: MostlyWithRules(3, 12), (3,)),
     "untraceable": (lambda: networks.Untraceable(3, 5), (3,)),
     "untraceable and normed": (lambda: NormedUntraceable(3, 5), (3,)),
     "gradient of a potential": (Potential, (3,)),

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import cnf
+from benchmarks import networks
 from cnf.flow import compiled
-from tests.fields import networks
 from tests.flows import FIXED, mlp, points
 from tests.oracle import assert_close, assert_same_gradients
 

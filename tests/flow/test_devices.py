@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import cnf
+from benchmarks import networks
 from tests.devices import OperationCounter, count_operations, fake_meta_device
-from tests.fields import networks
 
 pytestmark = pytest.mark.filterwarnings("ignore:Jets")
 

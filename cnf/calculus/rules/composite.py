@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cnf.calculus.elementwise import Power, expand
-from cnf.calculus.jet import Jet, Value, plain
+from cnf.calculus.jet import Value, plain
 from cnf.calculus.rules.table import rule
 from cnf.calculus.spelling import SPELLINGS
 
@@ -19,13 +19,13 @@ def _spelt_out(op: Callable, *args: Any, **kwargs: Any) -> Any:
     return SPELLINGS[op](*args, **kwargs)
 
 
-def _peak(u: Jet, dim: Any) -> Tensor:
+def _peak(u: Value, dim: Any) -> Tensor:
     """Return a shift that keeps exponentials in range, and cancels exactly."""
     return plain(u).detach().amax(dim, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
 
 
 @rule("softmax log_softmax")
-def _softmax(op: Callable, input: Jet, dim: Any = None, dtype: Any = None, **_: Any) -> Value:
+def _softmax(op: Callable, input: Value, dim: Any = None, dtype: Any = None, **_: Any) -> Value:
     if dim is None or dtype is not None:
         return NotImplemented
     shifted = input - _peak(input, dim)
@@ -35,7 +35,7 @@ def _softmax(op: Callable, input: Jet, dim: Any = None, dtype: Any = None, **_: 
 
 
 @rule("logsumexp")
-def _logsumexp(op: Callable, input: Jet, dim: Any, keepdim: bool = False) -> Jet:
+def _logsumexp(op: Callable, input: Value, dim: Any, keepdim: bool = False) -> Value:
     peak = _peak(input, dim)
     result = (input - peak).exp().sum(dim, keepdim=True).log() + peak
     return result if keepdim else result.squeeze(dim)
@@ -44,7 +44,7 @@ def _logsumexp(op: Callable, input: Jet, dim: Any, keepdim: bool = False) -> Jet
 @rule("var std")
 def _spread(
     op: Callable,
-    input: Jet,
+    input: Value,
     dim: Any = None,
     unbiased: bool = True,
     keepdim: bool = False,
@@ -71,7 +71,7 @@ def _length(square: Tensor) -> Iterator[Tensor]:
 
 @rule("norm", torch.linalg.norm, torch.linalg.vector_norm)
 def _norm(
-    op: Callable, input: Jet, ord: Any = None, dim: Any = None, keepdim: bool = False, **more: Any
+    op: Callable, input: Value, ord: Any = None, dim: Any = None, keepdim: bool = False, **more: Any
 ) -> Value:
     ord = more.pop("p", ord)
     of_matrices = op is torch.linalg.norm and ord == 2 and not isinstance(dim, int)
@@ -82,7 +82,7 @@ def _norm(
 
 
 @rule("glu")
-def _glu(op: Callable, input: Jet, dim: int = -1) -> Jet:
+def _glu(op: Callable, input: Value, dim: int = -1) -> Value:
     signal, gate = input.chunk(2, dim)
     return signal * gate.sigmoid()
 

@@ -29,12 +29,14 @@ def _subtract_from(op: Callable, input: Value, other: Value, *, alpha: float = 1
 
 
 @rule("neg negative __neg__")
-def _negate(op: Callable, input: Jet) -> Jet:
+def _negate(op: Callable, input: Value) -> Value:
     return linear_map(torch.neg, input, broadcasts=True)
 
 
 @rule("sum mean")
-def _reduce(op: Callable, input: Jet, dim: Any = None, keepdim: bool = False, **more: Any) -> Jet:
+def _reduce(
+    op: Callable, input: Value, dim: Any = None, keepdim: bool = False, **more: Any
+) -> Value:
     if more or input.ndim == 0 or dim is None or dim in ((), []):
         given = {} if dim is None else {"dim": dim, "keepdim": keepdim}
         return linear_map(lambda part: op(part, **given, **more), input)
@@ -81,26 +83,26 @@ def _copying(op: Callable, input: Value, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule("contiguous")
-def _contiguous(op: Callable, input: Jet, **layout: Any) -> Jet:
+def _contiguous(op: Callable, input: Value, **layout: Any) -> Value:
     mark_aliased(input)
     return input
 
 
 @rule("clone")
-def _clone(op: Callable, input: Jet, **layout: Any) -> Jet:
+def _clone(op: Callable, input: Value, **layout: Any) -> Value:
     result = copy(input)
     result.aliased = False
     return result
 
 
 @rule("cat concat concatenate")
-def _concatenate(op: Callable, tensors: Sequence[Value], dim: int = 0, axis: Any = None) -> Jet:
+def _concatenate(op: Callable, tensors: Sequence[Value], dim: int = 0, axis: Any = None) -> Value:
     dim = _from_end(dim if axis is None else axis, tensors[0])
     return linear_map(lambda *each: torch.cat(each, dim), *tensors, broadcasts=True)
 
 
 @rule("stack hstack vstack column_stack")
-def _stack(op: Callable, tensors: Sequence[Value], *args: Any, **kwargs: Any) -> Jet:
+def _stack(op: Callable, tensors: Sequence[Value], *args: Any, **kwargs: Any) -> Value:
     return linear_map(lambda *each: op(each, *args, **kwargs), *tensors)
 
 
@@ -111,25 +113,25 @@ def _broadcast(op: Callable, *tensors: Value) -> tuple[Value, ...]:
 
 
 @rule("", functional.pad)
-def _pad(op: Callable, input: Jet, pad: Any, mode: str = "constant", value: Any = None) -> Jet:
+def _pad(op: Callable, input: Value, pad: Any, mode: str = "constant", value: Any = None) -> Value:
     padded = linear_map(lambda part: op(part, pad, mode), input)
     return padded + op(torch.zeros_like(plain(input)), pad, mode, value) if value else padded
 
 
 @rule("", torch.where)
-def _where(op: Callable, condition: Tensor, input: Value, other: Value) -> Jet:
+def _where(op: Callable, condition: Tensor, input: Value, other: Value) -> Value:
     like = plain(input if isinstance(input, Jet) else other)
     branches = [u if isinstance(u, Jet | Tensor) else like.new_full((), u) for u in (input, other)]
     return algebra.where(condition, *branches)
 
 
 @rule("", Tensor.where)
-def _where_method(op: Callable, input: Value, condition: Tensor, other: Value) -> Jet:
+def _where_method(op: Callable, input: Value, condition: Tensor, other: Value) -> Value:
     return _where(op, condition, input, other)
 
 
 @rule("masked_fill")
-def _masked_fill(op: Callable, input: Value, mask: Tensor, value: Value) -> Jet:
+def _masked_fill(op: Callable, input: Value, mask: Tensor, value: Value) -> Value:
     return _where(op, mask, value, input)
 
 

@@ -37,13 +37,13 @@ for _names, _series in _SERIES.items():
 
 
 @rule("softplus")
-def _softplus(op: Callable, input: Jet, beta: float = 1.0, threshold: float = 20.0) -> Value:
+def _softplus(op: Callable, input: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
     series = Softplus(beta, threshold)
     return expand(series, input, 1)[0] if series.smooth else by_autograd(op, input, beta, threshold)
 
 
 @rule("mish")
-def _mish(op: Callable, input: Jet, inplace: bool = False) -> Jet:
+def _mish(op: Callable, input: Value, inplace: bool = False) -> Value:
     return input * torch.tanh(expand(Softplus(), input, 1)[0])
 
 
@@ -74,8 +74,8 @@ def by_autograd(op: Callable, input: Value = None, *args: Any, **kwargs: Any) ->
 
 @rule("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
 def _dropout(
-    op: Callable, input: Jet, p: float = 0.5, training: bool = True, **options: Any
-) -> Jet:
+    op: Callable, input: Value, p: float = 0.5, training: bool = True, **options: Any
+) -> Value:
     if options.get("train", training) and p > 0:
         raise DerivativeError("Dropout in training mode makes the function random; call eval().")
     return input
@@ -92,5 +92,5 @@ def _without_derivatives(op: Callable, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule("detach")
-def _detach(op: Callable, input: Jet) -> Tensor:
+def _detach(op: Callable, input: Value) -> Tensor:
     return plain(input).detach()

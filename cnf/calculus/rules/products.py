@@ -32,17 +32,19 @@ def _divide_into(op: Callable, input: Value, other: Value) -> Value:
 
 
 @rule("addcmul")
-def _addcmul(op: Callable, input: Value, tensor1: Value, tensor2: Value, *, value: Any = 1) -> Jet:
+def _addcmul(
+    op: Callable, input: Value, tensor1: Value, tensor2: Value, *, value: Any = 1
+) -> Value:
     return torch.add(input, algebra.multiply(tensor1, tensor2), alpha=value)
 
 
 @rule("lerp")
-def _lerp(op: Callable, input: Value, end: Value, weight: Value) -> Jet:
+def _lerp(op: Callable, input: Value, end: Value, weight: Value) -> Value:
     return input + weight * (end - input)
 
 
 @rule("", functional.linear)
-def _linear(op: Callable, input: Value, weight: Value, bias: Value = None) -> Jet:
+def _linear(op: Callable, input: Value, weight: Value, bias: Value = None) -> Value:
     if isinstance(weight, Jet):
         product = algebra.bilinear(op, input, weight)
     else:
@@ -59,19 +61,19 @@ def _distinct_rows(rows: Tensor, weight: Tensor) -> Tensor:
 
 
 @rule("matmul __matmul__")
-def _matmul(op: Callable, input: Value, other: Value) -> Jet:
+def _matmul(op: Callable, input: Value, other: Value) -> Value:
     if isinstance(other, Tensor) and other.ndim == 2:
         return _linear(functional.linear, input, other.T)
     return algebra.bilinear(torch.matmul, input, other)
 
 
 @rule("__rmatmul__")
-def _reflected_matmul(op: Callable, input: Value, other: Value) -> Jet:
+def _reflected_matmul(op: Callable, input: Value, other: Value) -> Value:
     return _matmul(op, other, input)
 
 
 @rule("mm bmm mv dot inner outer kron tensordot cross", torch.linalg.vecdot, torch.linalg.cross)
-def _bilinear(op: Callable, left: Value, right: Value, *args: Any, **kwargs: Any) -> Jet:
+def _bilinear(op: Callable, left: Value, right: Value, *args: Any, **kwargs: Any) -> Value:
     return algebra.bilinear(lambda a, b: op(a, b, *args, **kwargs), left, right)
 
 
@@ -94,7 +96,7 @@ def _einsum(op: Callable, equation: str, *operands: Any) -> Any:
 @rule("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 def _convolve(
     op: Callable, input: Value, weight: Value, bias: Value = None, *args: Any, **kwargs: Any
-) -> Jet:
+) -> Value:
     spatial = weight.ndim - 2
 
     def convolve(signal: Tensor, kernel: Tensor) -> Tensor:

@@ -1,16 +1,16 @@
-"""Fields as users write them."""
+"""Fields as users write them, for the benchmarks and the tests."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 
-def with_time(t, z):
+def with_time(t: Tensor, z: Tensor) -> Tensor:
     return torch.cat([z, t.expand(len(z), 1)], dim=1)
 
 
 class Residual(nn.Module):
-    def __init__(self, dim, width):
+    def __init__(self, dim: int, width: int) -> None:
         super().__init__()
         self.enter, self.leave = nn.Linear(dim + 1, width), nn.Linear(width, dim)
         self.blocks = nn.ModuleList(
@@ -18,7 +18,7 @@ class Residual(nn.Module):
             for _ in range(2)
         )
 
-    def forward(self, t, z):
+    def forward(self, t: Tensor, z: Tensor) -> Tensor:
         h = self.enter(with_time(t, z))
         for block in self.blocks:
             h = h + block(h)
@@ -26,25 +26,25 @@ class Residual(nn.Module):
 
 
 class Gated(nn.Module):
-    def __init__(self, dim, width):
+    def __init__(self, dim: int, width: int) -> None:
         super().__init__()
         self.enter, self.leave = nn.Linear(dim + 1, 2 * width), nn.Linear(width, dim)
 
-    def forward(self, t, z):
+    def forward(self, t: Tensor, z: Tensor) -> Tensor:
         signal, gate = self.enter(with_time(t, z)).chunk(2, dim=-1)
         return self.leave(torch.tanh(signal) * torch.sigmoid(gate))
 
 
 class Normed(nn.Module):
-    def __init__(self, dim, width):
+    def __init__(self, dim: int, width: int) -> None:
         super().__init__()
         self.enter, self.leave = nn.Linear(dim + 1, width), nn.Linear(width, dim)
         self.norm = nn.LayerNorm(width)
 
-    def forward(self, t, z):
+    def forward(self, t: Tensor, z: Tensor) -> Tensor:
         return self.leave(F.gelu(self.norm(self.enter(with_time(t, z)))))
 
-    def spelt_out(self, t, z):
+    def spelt_out(self, t: Tensor, z: Tensor) -> Tensor:
         """The same, for nested autograd, which is wrong through torch's own layer norm."""
         h = self.enter(with_time(t, z))
         h = h - h.mean(-1, keepdim=True)
@@ -55,22 +55,22 @@ class Normed(nn.Module):
 class Convolutional(nn.Module):
     """For events `(1, height, width)`."""
 
-    def __init__(self, channels):
+    def __init__(self, channels: int) -> None:
         super().__init__()
         self.enter = nn.Conv2d(1, channels, 3, padding=1)
         self.leave = nn.Conv2d(channels, 1, 3, padding=1)
 
-    def forward(self, t, z):
+    def forward(self, t: Tensor, z: Tensor) -> Tensor:
         return self.leave(F.softplus(self.enter(z) + t.reshape(-1, 1, 1, 1)))
 
 
 class WithoutRule(nn.Module):
-    def __init__(self, dim, width):
+    def __init__(self, dim: int, width: int) -> None:
         super().__init__()
         self.enter, self.leave = nn.Linear(dim + 1, width), nn.Linear(width, dim)
         self.middle = nn.Linear(width, width)
 
-    def forward(self, t, z):
+    def forward(self, t: Tensor, z: Tensor) -> Tensor:
         h = self.middle(self.enter(with_time(t, z)).tanh()).tanh()
         return self.leave(torch.atan2(h, 2 + h.flip(-1)))
 
@@ -78,7 +78,7 @@ class WithoutRule(nn.Module):
 class Untraceable(Gated):
     """Writes into a tensor of its own, which jets cannot follow."""
 
-    def forward(self, t, z):
+    def forward(self, t: Tensor, z: Tensor) -> Tensor:
         velocity = torch.zeros_like(z)
         velocity[:] = super().forward(t, z)
         return velocity

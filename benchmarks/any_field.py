@@ -1,0 +1,78 @@
+"""Time Laplacians of users' own networks beside nested autograd.
+
+python -m benchmarks.any_field [--cases function,residual] [--jobs value,train]
+"""
+
+import argparse
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+import cnf
+from benchmarks import networks
+from benchmarks.baseline import best_times, nested_laplacian, nested_log_prob, require_agreement
+
+STEPS = 2
+
+# Each is a field, its event shape and a batch size.
+FIELDS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...], int]] = {
+    "residual": (lambda: networks.Residual(8, 64), (8,), 256),
+    "residual-2d": (lambda: networks.Residual(2, 64), (2,), 256),
+    "gated": (lambda: networks.Gated(8, 64), (8,), 256),
+    "layer-normed": (lambda: networks.Normed(8, 64), (8,), 256),
+    "convolutional": (lambda: networks.Convolutional(8), (1, 4, 4), 32),
+    "without-rule": (lambda: networks.WithoutRule(8, 64), (8,), 256),
+    "untraceable": (lambda: networks.Untraceable(8, 64), (8,), 256),
+}
+
+
+def contenders(case: str) -> tuple[nn.Module, Callable[[], Tensor], Callable[[], Tensor]]:
+    torch.manual_seed(0)
+    if case == "function":
+        layers = [nn.Linear(50, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 1)]
+        network, x = nn.Sequential(*layers), torch.randn(256, 50)
+        return network, partial(cnf.laplacian, network, x), partial(nested_laplacian, network, x)
+    make, event, batch = FIELDS[case]
+    field, x = make(), torch.randn(batch, *event)
+    flow = cnf.CNF(field, event, solver=cnf.Solver("rk4", steps=STEPS, adjoint="direct"))
+    # Through torch's own layer norm, nested autograd would give wrong numbers.
+    log_prob = partial(nested_log_prob, getattr(field, "spelt_out", field), steps=STEPS)
+    return (
+        field,
+        lambda: flow.derivatives(x).log_prob_laplacian,
+        partial(nested_laplacian, log_prob, x),
+    )
+
+
+def run(job: str, module: nn.Module, laplacians: Callable[[], Tensor]) -> Tensor:
+    with torch.set_grad_enabled(job == "train"):
+        result = laplacians()
+    if job == "value":
+        return result
+    return torch.autograd.grad(
+        result.square().mean(), list(module.parameters()), allow_unused=True
+    )[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", default=",".join(["function", *FIELDS]))
+    parser.add_argument("--jobs", default="value,train")
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", "Jets")
+    print("| Case | Job | Toolkit, ms | Nested autograd, ms | Speed-up |\n" + "| --- " * 5 + "|")
+    for case in options.cases.split(","):
+        module, *both = contenders(case)
+        for job in options.jobs.split(","):
+            calls = [partial(run, job, module, laplacians) for laplacians in both]
+            require_agreement(case, calls[0](), calls[1]())
+            ours, theirs = best_times(*calls)
+            row = f"{case} | {job} | {ours * 1e3:.0f} | {theirs * 1e3:.0f} | {theirs / ours:.1f}"
+            print(f"| {row} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
