@@ -6,6 +6,7 @@ from itertools import count
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 Curvature = Literal["none", "sum", "each", "pairs"]
 
@@ -48,3 +49,11 @@ class Frame:
     def collect(self, products: Any) -> Any:
         """Turn products of first derivatives into rows of `second`."""
         return products.sum(0, keepdim=True) if self.curvature == "sum" else products
+
+
+def symmetric(pairs: Tensor, directions: int) -> Tensor:
+    """Unfold the rows of a frame of pairs into `(directions, directions, ...)`."""
+    index = torch.arange(directions, device=pairs.device)
+    row, column = torch.minimum(index[:, None], index), torch.maximum(index[:, None], index)
+    position = row * directions - row * (row + 1) // 2 + column
+    return pairs.index_select(0, position.flatten()).unflatten(0, (directions, directions))

@@ -1,12 +1,14 @@
 """Reverse-mode derivatives inside a computation, whatever grad mode its caller is in."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
+
+from solvers.host import is_transformed
 
 
 class Tape:
@@ -59,6 +61,21 @@ class Tape:
 
     def result(self, y: Tensor) -> Tensor:
         return y if self.recording else y.detach()
+
+
+def value_and_pullback(
+    fn: Callable[[Tensor], Sequence[Tensor]], x: Tensor, cotangents: Sequence[Tensor]
+) -> tuple[Sequence[Tensor], Tensor]:
+    """Return the outputs of `fn(x)`, and the cotangents pulled back through it."""
+    # torch.func composes with the compiler and itself, but not with checkpointing.
+    if torch.compiler.is_compiling() or is_transformed():
+        outputs, pullback = torch.func.vjp(lambda point: tuple(fn(point)), x)[:2]
+        return outputs, pullback(tuple(cotangents))[0]
+    with Tape() as tape:
+        x = tape.watch(x)
+        outputs = fn(x)
+        (gradient,) = tape.gradient(outputs, [x], cotangents, last=True)
+    return [tape.result(y) for y in outputs], gradient
 
 
 @contextmanager

@@ -24,7 +24,7 @@ def how_many_fit(elements: int, like: Tensor, budget: int | None) -> int:
 def _keep_freed_memory() -> None:
     """Stop glibc from returning each evaluation's temporaries to the system, to fault them back in.
 
-    It keeps twice the largest block that it has seen freed, up to 32 MiB. This one is never touched.
+    It keeps twice the largest block that it has seen freed, up to 32 MiB. This one is never used.
     """
     bytes(31 * 2**20)
 

@@ -152,7 +152,7 @@ def general_block(
 def _arity(field: Callable) -> tuple[int, float]:
     """Return the least and the most positional arguments that a field takes."""
     if isinstance(field, torch.jit.ScriptModule):
-        arguments = field._c._get_method("forward").schema.arguments[1:]  # type: ignore[operator, union-attr]
+        arguments = field.forward.schema.arguments[1:]  # type: ignore[attr-defined]
         return sum(not argument.has_default_value() for argument in arguments), len(arguments)
     field = getattr(field, "_orig_mod", field)  # What torch.compile wraps.
     try:

@@ -65,7 +65,7 @@ class Call:
 
     def jets(self, x: Jet, *, unit: bool, rate: bool = False) -> State:
         """Return `Densities.jets` for the whole query, with the batch first in every result."""
-        self._check_differentiable()
+        self.require_smooth()
         frame, count = x.frame, len(x.first)
         # When even one sample is too large, its directions are taken a few at a time.
         step = count if frame.curvature == "pairs" else min(count, self._how_many_fit(frame.order))
@@ -120,7 +120,7 @@ class Call:
         width = max(block.width for block in self.blocks)
         return how_many_fit(rows * width, self.query.x, self.flow.memory_budget)
 
-    def _check_differentiable(self) -> None:
+    def require_smooth(self) -> None:
         if self.kinks:
             raise DerivativeError(
                 f"The field has a kink in {self.kinks}, so the derivatives of log p would come out "

@@ -37,8 +37,8 @@ _failed_devices: set[str] = set()
 class CompiledSystem:
     """Stands in for a system during one solve, over which the shapes stay the same."""
 
-    def __init__(self, system: System, width: int, state: State, tensors: Tensors) -> None:
-        self.flat = _Flat(system, width, len(state), tuple(tensors))
+    def __init__(self, system: System, width: int, parts: int, names: tuple[str, ...]) -> None:
+        self.flat = _Flat(system, width, parts, names)
         self._plans: dict[Wanted, Callable[[State], State]] = {}
 
     def __call__(self, t: Tensor, state: State, tensors: Tensors) -> State:

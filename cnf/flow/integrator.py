@@ -13,7 +13,7 @@ from cnf.fields.route import Block, Route, Tensors
 from cnf.flow.compiled import CompiledSystem
 from cnf.flow.query import Query
 from cnf.flow.systems import State, System
-from solvers import Solver, solve
+from solvers import Solution, Solver, solve
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,34 @@ class Integrator:
         state = _swap_rows(state)
         for block, start, stop in reversed(spans) if to_base else spans:
             tensors = {**block.tensors(query.context), **(extra or {})}
-            system: Any = make_system(block.route)
-            if self.compiled and isinstance(block.route, ClosedForm):
-                system = CompiledSystem(system, block.width, state, tensors)
-            rate = partial(_rate, system, tuple(tensors))
             t0, t1 = (stop, start) if to_base else (start, stop)
-            state = solve(rate, state, t0, t1, self.solver, args=tuple(tensors.values())).y
+            state = self._solve(make_system, block, tensors, state, t0, t1).y
         return _swap_rows(state)
+
+    def path(
+        self,
+        make_system: Callable[[Route], System],
+        state: State,
+        query: Query,
+        times: list[float] | Tensor,
+    ) -> State:
+        """Return the states at `times` on the way from the base, each as `(times, batch, ...)`."""
+        state = _swap_rows(state)
+        saved: State = ()
+        # Times that cannot be read may be anywhere in the span.
+        for block, start, stop in self._spans(self.t1 if isinstance(times, Tensor) else max(times)):
+            if isinstance(times, Tensor):
+                within: Any = times.clamp(start, float(stop))
+            else:
+                within = [min(max(t, start), stop) for t in times]
+            tensors = block.tensors(query.context)
+            solution = self._solve(make_system, block, tensors, state, start, stop, within)
+            state, found = solution.y, solution.saved
+            if saved:
+                later = [t > start for t in times] if isinstance(times, list) else times > start
+                found = _choose(torch.as_tensor(later, device=state[0].device), found, saved)
+            saved = found
+        return saved
 
     def evaluate(self, make_system: Callable[[Route], System], z: Tensor, query: Query) -> State:
         """Return a system's rate at points z, in the block that each sample's time falls in."""
@@ -55,14 +76,24 @@ class Integrator:
             t = stop if isinstance(stop, Tensor) else z.new_full((), stop)
             t = t[:, None] if t.ndim else t
             found = make_system(block.route)(t, (z,), block.tensors(query.context))
-            if rates:
-                later = torch.atleast_1d(torch.as_tensor(query.t > start))
-                found = tuple(
-                    torch.where(later if new.ndim == 1 else later[:, None], new, old)
-                    for new, old in zip(found, rates, strict=True)
-                )
-            rates = found
+            rates = _choose(torch.as_tensor(query.t > start), found, rates) if rates else found
         return rates
+
+    def _solve(
+        self,
+        make_system: Callable[[Route], System],
+        block: Block,
+        tensors: Tensors,
+        state: State,
+        t0: float | Tensor,
+        t1: float | Tensor,
+        save_at: Any = None,
+    ) -> Solution:
+        system: Any = make_system(block.route)
+        if self.compiled and isinstance(block.route, ClosedForm):
+            system = CompiledSystem(system, block.width, len(state), tuple(tensors))
+        rate, args = partial(_rate, system, tuple(tensors)), tuple(tensors.values())
+        return solve(rate, state, t0, t1, self.solver, args=args, save_at=save_at)
 
     def _spans(self, t: float | Tensor) -> Iterator[tuple[Block, float, float | Tensor]]:
         """Yield each block that [0, t] reaches, with its share of that interval."""
@@ -92,3 +123,11 @@ def _rate(
 def _swap_rows(state: State) -> State:
     """Go between the systems' layout, rows first, and the solver's, batch first."""
     return tuple(part.transpose(0, 1) if part.ndim == 3 else part for part in state)
+
+
+def _choose(condition: Tensor, new: State, old: State) -> State:
+    """Take from `new` where a condition holds, which is shared or runs along the first axis."""
+    return tuple(
+        torch.where(condition.reshape(-1, *[1] * (a.ndim - 1)), a, b)
+        for a, b in zip(new, old, strict=True)
+    )

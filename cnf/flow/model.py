@@ -12,7 +12,7 @@ from torch.distributions import Distribution, Transform
 
 from cnf.calculus.directions import axes
 from cnf.calculus.errors import UntraceableError
-from cnf.calculus.frame import Curvature, Frame
+from cnf.calculus.frame import Curvature, Frame, symmetric
 from cnf.calculus.gradients import outside_inference_mode
 from cnf.calculus.jet import Jet, Value
 from cnf.checks import positive_number, whole_number
@@ -23,9 +23,10 @@ from cnf.flow.data_space import check_transform
 from cnf.flow.distribution import FlowDistribution
 from cnf.flow.estimators import Estimator
 from cnf.flow.placement import moved, tensors_in
-from cnf.flow.query import Query, checked_context
-from cnf.flow.results import Derivatives, TrainingPass
+from cnf.flow.query import Query, checked_context, checked_times
+from cnf.flow.results import Derivatives, TrainingPass, Transport
 from cnf.flow.systems import State
+from cnf.flow.transport import transport
 from solvers import Solver
 
 Time = float | Tensor | None
@@ -215,11 +216,8 @@ class CNF(nn.Module):
     ) -> Tensor:
         """Return the Hessian of log p, `(..., dim, dim)`, with an event shape flattened."""
         query = self._query(x, t, context)
-        upper, dim = self._along_axes(query, "pairs")[2], query.x.shape[1]
-        index = torch.arange(dim, device=upper.device)
-        row, column = torch.minimum(index[:, None], index), torch.maximum(index[:, None], index)
-        position = row * dim - row * (row + 1) // 2 + column
-        return upper.index_select(1, position.flatten()).reshape((*query.lead, dim, dim))
+        pairs, dim = self._along_axes(query, "pairs")[2], query.x.shape[1]
+        return symmetric(pairs.T, dim).permute(2, 0, 1).reshape((*query.lead, dim, dim))
 
     @_in_any_mode
     def log_prob_hessian_diagonal(
@@ -280,6 +278,38 @@ class CNF(nn.Module):
         call = Call(self, query, divergence=True)
         x, log_prob = call.run(lambda densities, chunk, _: densities.from_base_with_log_prob(chunk))
         return query.points(x), query.scalars(call.warn_when_differentiated(log_prob))
+
+    @_in_any_mode
+    def transport(
+        self,
+        z: Tensor,
+        times: Sequence[float] | Tensor,
+        *,
+        hessian: bool = False,
+        context: Tensor | None = None,
+    ) -> Transport:
+        """Carry base points z to each of `times` in one solve, with the derivatives of log p there.
+
+        The score's cost has no factor `dim`. The Hessian is `(times, ..., dim, dim)`.
+        """
+        query = self._query(z, None, context)
+        saved, dim = checked_times(times, self.t1, query.x), query.x.shape[1]
+        call = Call(self, query, divergence=True)
+        call.require_smooth()
+        x, log_prob, score, *second = call.run(
+            lambda densities, chunk, _: transport(densities, chunk, saved, hessian),
+            rows=(dim + 1) * (dim + 2) // 2 if hessian else 2,
+        )
+
+        def time_first(part: Tensor, *shape: int) -> Tensor:
+            return part.transpose(0, 1).reshape((len(saved), *query.lead, *shape))
+
+        return Transport(
+            time_first(x, *query.event),
+            time_first(log_prob),
+            time_first(score, *query.event),
+            time_first(second[0], dim, dim) if hessian else None,
+        )
 
     def to_base(self, x: Tensor, *, t: Time = None, context: Tensor | None = None) -> Tensor:
         """Return the base's point that the flow carries to x; NaN outside the support."""

@@ -1,7 +1,7 @@
 """A call's points, times and context, checked and flattened to one batch axis."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from numbers import Real
 
@@ -106,6 +106,18 @@ def checked_context(context: Tensor, like: Tensor) -> Tensor:
             f"pass context.to({like.dtype})."
         )
     return context
+
+
+def checked_times(times: Sequence[float] | Tensor, t1: float, like: Tensor) -> list[float] | Tensor:
+    """Return times to save at: as numbers, unless they are differentiated or cannot be read."""
+    if not isinstance(times, Sized) or getattr(times, "ndim", 1) != 1 or not len(times):
+        raise ValueError(f"times must be a sequence or a vector of at least one time, got {times!r}.")
+    if not isinstance(times, Tensor):
+        return [float(_checked_time(t, t1, like)) for t in times]
+    vector = torch.as_tensor(_checked_time(times, t1, like))
+    if vector.requires_grad or not can_read(vector):
+        return vector
+    return [min(t, t1) for t in vector.tolist()]
 
 
 def _checked_time(t: float | Tensor, t1: float, x: Tensor) -> float | Tensor:

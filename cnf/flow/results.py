@@ -36,3 +36,12 @@ class TrainingPass(NamedTuple):
     log_prob: Tensor
     kinetic: Tensor | None
     jacobian_norm: Tensor | None
+
+
+class Transport(NamedTuple):
+    """Samples with the derivatives of log p at them, each with the saved times first."""
+
+    x: Tensor
+    log_prob: Tensor
+    score: Tensor
+    hessian: Tensor | None

@@ -95,7 +95,7 @@ UNTRACEABLE = {
     "write to the input": writes_to_its_input,
     "autograd inside": calls_autograd,
     "complex numbers": lambda x: torch.fft.fft(x.sin()).real ** 2,
-    "distribution": lambda x: torch.distributions.StudentT(3.0).log_prob(x),
+    "distribution": lambda x: torch.distributions.StudentT(3.0, validate_args=True).log_prob(x),
 }
 
 
