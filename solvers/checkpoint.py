@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.graph import saved_tensors_hooks
+from torch.jit import optimized_execution
 
 from solvers.ambient import Ambient, RandomState
 from solvers.errors import AdjointError, warn
@@ -151,7 +152,8 @@ class _Segment:
     def record(self, inputs: State, tape: _Tape) -> Any:
         self._recording = tape
         try:
-            with saved_tensors_hooks(tape.pack, self._unpack):
+            # TorchScript would rewrite a function between its runs, and then save other tensors.
+            with saved_tensors_hooks(tape.pack, self._unpack), optimized_execution(False):
                 result, witnesses = self._compute(inputs, False)
             self._signature = tape.signature()
         finally:
@@ -181,6 +183,7 @@ class _Segment:
                 self._chain.ambient.restored(),
                 self.random_state.replayed(),
                 saved_tensors_hooks(tape.pack, tape.unpack),
+                optimized_execution(False),
             ):
                 inputs = tuple(x.detach().requires_grad_(needed) for x, needed, _ in self._inputs)
                 witnesses = self._compute(inputs, True)[1]

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from solvers.buffers import BufferGuard
 from solvers.host import version
 from solvers.norm import SampleNorm
 from solvers.span import Span
@@ -28,6 +29,7 @@ class Field:
     f: Callable[..., Any]
     y0: object
     args: tuple[Any, ...]
+    guard: BufferGuard
 
     def __call__(self, t: Tensor, y: State) -> State:
         versions = list(map(version, y))
@@ -40,7 +42,8 @@ class Field:
                 f"f returned {_describe(result)} for a state that is {_describe(y)}: "
                 "return one derivative for each part."
             )
-        return tuple(map(_conform, parts, y))
+        derivative = tuple(map(_conform, parts, y))
+        return self.guard(derivative) if self.guard.needed else derivative
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from solvers import backsolve, recorded
+from solvers.buffers import BufferGuard
 from solvers.options import Solver
 from solvers.problem import Field, Stats
 from solvers.saving import locate
@@ -61,7 +62,7 @@ def solve(
     if shape := next((t.shape for t in saves.times if isinstance(t, Tensor) and t.ndim), None):
         # Backsolve runs between the save times, and f must get one shape of t throughout.
         span = Span(span.tensor(span.start).expand(shape), span.end, like)
-    field = Field(f, y0, tuple(args))
+    field = Field(f, y0, tuple(args), BufferGuard())
     params = _as_params(params)
     stats, backward_stats = Stats(), Stats()
 

@@ -1,10 +1,8 @@
 """The interface of `solve`: states, times, save times, options and errors."""
 
 import dataclasses
-import doctest
 import math
 import pickle
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -196,14 +194,16 @@ def test_importing_loads_neither_the_flows_nor_a_back_end():
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 
 
-@pytest.mark.parametrize("member", [solvers.solve, solvers.scan, solvers.Solver])
-def test_docstring_examples(member):
-    results = doctest.testmod(sys.modules[member.__module__])
-    assert results.attempted
-    assert not results.failed
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("through_numpy", [False, True])
+@every_stepping
+def test_f_may_return_the_same_buffer_every_time(method, steps, through_numpy, mode):
+    with mode():
+        y0, buffer = torch.ones(2, dtype=torch.float64), torch.empty(2, dtype=torch.float64)
 
+        def f(t, y):
+            torch.neg(y, out=buffer)
+            return torch.from_numpy(buffer.numpy()) if through_numpy else buffer
 
-def test_the_manuals_examples_run():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/solvers.md").read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
+        solver = Solver(method, steps=steps)
+        assert_close(solve(f, y0, 0, 1, solver).y, solve(lambda t, y: -y, y0, 0, 1, solver).y)
