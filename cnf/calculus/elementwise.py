@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from cnf.calculus.gradients import Tape
 from cnf.calculus.jet import Jet, Value
+from solvers.host import is_transformed
 
 Series = Callable[[Tensor], Iterator[Tensor]]
 
@@ -45,12 +46,21 @@ class Autograd:
         return iter(self.terms(u, _TERMS))
 
     def terms(self, u: Tensor, count: int) -> list[Tensor]:
+        if is_transformed():  # There a tape cannot make its own variables.
+            functions = [self.fn]
+            while len(functions) < count:
+                functions.append(_slope_of(functions[-1]))
+            return [function(u) for function in functions]
         with Tape() as tape:
             u = tape.watch(u)
             terms = [self.fn(u)]
             while len(terms) < count:
                 terms += tape.gradient([terms[-1]], [u], [torch.ones_like(u)])
         return [tape.result(term) for term in terms]
+
+
+def _slope_of(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return torch.func.grad(lambda u: fn(u).sum())
 
 
 def tanh(u: Tensor) -> Iterator[Tensor]:

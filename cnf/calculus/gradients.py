@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 
-from solvers.host import is_transformed
+from cnf.calculus.errors import DerivativeError
+from solvers.host import is_forward_mode, is_transformed
 
 
 class Tape:
-    """A scope that records gradients. Its results keep their graph only if the caller records."""
+    """A scope that records gradients. Its results keep their graph only if the caller needs it."""
 
     def __enter__(self) -> "Tape":
         self.recording = torch.is_grad_enabled()
@@ -20,6 +22,7 @@ class Tape:
         self._scope.enter_context(outside_inference_mode())
         self._scope.enter_context(torch.enable_grad())
         self._leaves: list[Tensor] = []
+        self._joined = False  # Whether a watched tensor is part of the caller's graph.
         return self
 
     def __exit__(self, *exception: Any) -> None:
@@ -30,9 +33,15 @@ class Tape:
     def watch(self, x: Tensor) -> Tensor:
         """Return a new variable equal to x, so that derivatives in it are partial ones."""
         if self.recording and x.requires_grad:
+            self._joined = True
             return x.clone()
+        if is_transformed():
+            raise DerivativeError(
+                "This function takes its derivatives from torch.autograd, which cannot start "
+                "inside a torch.func transform; use torch.autograd.grad around it instead."
+            )
         self._leaves.append(ordinary(x).detach().requires_grad_())
-        return self._leaves[-1].clone()
+        return _with_tangent_of(x, self._leaves[-1].clone())
 
     def gradient(
         self,
@@ -60,7 +69,32 @@ class Tape:
         return [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)]
 
     def result(self, y: Tensor) -> Tensor:
-        return y if self.recording else y.detach()
+        """Hand y to the caller, after the scope has ended."""
+        if self.recording and (self._joined or is_transformed() or _reaches_a_variable(y)):
+            return y
+        return _with_tangent_of(y, y.detach())
+
+
+def _with_tangent_of(original: Tensor, detached: Tensor) -> Tensor:
+    """Restore the forward-mode tangent that `detach` drops."""
+    tangent = forward_ad.unpack_dual(original).tangent if is_forward_mode() else None
+    return detached if tangent is None else forward_ad.make_dual(detached.clone(), tangent)
+
+
+def _reaches_a_variable(y: Tensor) -> bool:
+    """Say whether y's graph ends in any tensor that still requires gradients."""
+    if y.grad_fn is None:
+        return True  # It is such a tensor itself, or has no graph to drop.
+    pending: list[Any] = [y.grad_fn]
+    seen = {None, y.grad_fn}
+    for node in pending:
+        if hasattr(node, "variable") and node.variable.requires_grad:
+            return True
+        for earlier, _ in node.next_functions:
+            if earlier not in seen:
+                seen.add(earlier)
+                pending.append(earlier)
+    return False
 
 
 def value_and_pullback(
@@ -75,7 +109,7 @@ def value_and_pullback(
         x = tape.watch(x)
         outputs = fn(x)
         (gradient,) = tape.gradient(outputs, [x], cotangents, last=True)
-    return [tape.result(y) for y in outputs], gradient
+    return [tape.result(y) for y in outputs], tape.result(gradient)
 
 
 @contextmanager

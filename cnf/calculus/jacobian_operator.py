@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from cnf.calculus.autodiff import refuse_unsound_graph
+from cnf.calculus.differences import (
+    CUT_GRAPH,
+    custom_functions,
+    is_cut,
+    require_differentiable_backward,
+)
+from cnf.calculus.errors import DerivativeError
 from cnf.calculus.gradients import Tape, ordinary
+from cnf.calculus.inspection import Cuts
 from cnf.calculus.memory import Widest, how_many_fit
 from cnf.calculus.spelling import spelt_out
 from solvers.ambient import RandomState
@@ -27,7 +35,7 @@ class JacobianOperator:
     the output, and the reverse; flat vectors and matrices of flat columns give flat results.
     Products are differentiable in `x`, `v` and the parameters, so they can be part of a loss.
 
-    `method="autodiff"` calls `fn` once and keeps its graph, so make a new operator after a backward
+    `method="autodiff"` keeps the graph of one call of `fn`, so make a new operator after a backward
     pass. `method="finite-difference"` takes two evaluations for J v, and one for each input,
     batched, for v' J.
 
@@ -114,25 +122,39 @@ class _Autodiff:
     def __init__(self, fn: Function, x: Tensor) -> None:
         with Tape() as tape, spelt_out():
             self._x = tape.watch(x)
-            self.value = _evaluated(fn, self._x)
+            with Cuts() as cuts:
+                self.value = _evaluated(fn, self._x)
+        self._as_one_row = lambda row: fn(row[0])[None]
+        self._unchecked = custom_functions(self.value, self._x)
+        if (cuts.found or self._unchecked) and is_cut(self._as_one_row, self._x[None]):
+            raise DerivativeError(f"The function {CUT_GRAPH}")
         self._recording = tape.recording
+        self._has_variables = tape.result(self.value).requires_grad
         self._linear_pullback: tuple[Tensor, Tensor] | None = None
 
     def forward(self, v: Tensor) -> Tensor:
         # u'J is linear in u, so differentiating u'Jv in u gives Jv.
         if self._linear_pullback is None:
             refuse_unsound_graph([self.value], self._x)
+            self._check_backward()
             with Tape() as tape:
                 u = tape.watch(torch.zeros_like(self.value))
                 self._linear_pullback = tape.gradient([self.value], [self._x], [u])[0], u
         return self._pull(*self._linear_pullback, v)
 
     def backward(self, v: Tensor) -> Tensor:
+        if self._recording and torch.is_grad_enabled() and (self._has_variables or v.requires_grad):
+            self._check_backward()  # The product is right anyway, but its gradient might not be.
         return self._pull(self.value, self._x, v)
+
+    def _check_backward(self) -> None:
+        require_differentiable_backward(self._as_one_row, self._x[None], self._unchecked)
+        self._unchecked = []
 
     def _pull(self, output: Tensor, source: Tensor, v: Tensor) -> Tensor:
         with torch.set_grad_enabled(self._recording and torch.is_grad_enabled()), Tape() as tape:
-            return tape.gradient([output], [source], [v], last=True)[0]
+            (product,) = tape.gradient([output], [source], [v], last=True)
+        return product if self._has_variables and tape.recording else tape.result(product)
 
 
 class _Differences:
@@ -173,9 +195,8 @@ class _Differences:
 
         try:
             return once(torch.vmap(self._fn, randomness="same"), points)
-        except (
-            RuntimeError
-        ):  # A function that leaves torch, or branches on values, cannot be mapped.
+        except (RuntimeError, ValueError):
+            # A function that leaves torch, or branches on values, cannot be mapped.
             return torch.stack([once(self._fn, point) for point in points])
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cnf.calculus.errors import UntraceableError
 from cnf.calculus.frame import Frame
 
 Value = Any
@@ -29,6 +30,8 @@ class Jet:
     instead of dropping the derivatives.
     """
 
+    __array_ufunc__ = None  # A NumPy scalar on the left then leaves the operation to the jet.
+
     def __init__(self, value: Value, first: Value, second: Value | None, frame: Frame) -> None:
         self.value = value
         self.first = first
@@ -48,7 +51,10 @@ class Jet:
 
     def map(self, linear: Callable[[Tensor], Tensor]) -> "Jet":
         """Return the jet of `linear(u)`, for a linear function of one tensor."""
-        return linear_map(linear, self)
+        result = linear_map(linear, self)
+        for jet in (self, *(result if isinstance(result, tuple) else [result])):
+            jet.aliased = True  # The function may return a view.
+        return result
 
     def rows(self) -> list[Value]:
         """Return `first` and, unless it is `None`, `second`."""
@@ -69,6 +75,9 @@ class Jet:
         if not callable(method):
             raise AttributeError(f"a jet has no attribute {name!r}")
         return partial(_dispatch, method, self)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        raise UntraceableError("it converts to a NumPy array")
 
     def __len__(self) -> int:
         return len(self.value)

@@ -1,6 +1,6 @@
 """How much work fits in memory at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
@@ -41,15 +41,13 @@ class Widest(TorchFunctionMode):
         self, op: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         result = op(*args, **(kwargs or {}))
-        if any(
-            id(tensor) in self._derived for tensor in _tensors([*args, *(kwargs or {}).values()])
-        ):
-            for tensor in _tensors([result]):
+        if any(id(x) in self._derived for x in tensors_among([*args, *(kwargs or {}).values()])):
+            for tensor in tensors_among([result]):
                 self._derived.add(id(tensor))
                 self.elements = max(self.elements, tensor.numel())
         return result
 
 
-def _tensors(values: list[Any]) -> list[Tensor]:
+def tensors_among(values: Iterable[Any]) -> list[Tensor]:
     groups = (value if isinstance(value, list | tuple) else [value] for value in values)
     return [item for group in groups for item in group if isinstance(item, Tensor)]

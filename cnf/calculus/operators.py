@@ -7,12 +7,15 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from cnf.calculus.autodiff import push_forward
+from cnf.calculus.differences import require_sound
 from cnf.calculus.directions import axes, filled, require_defined
+from cnf.calculus.events import noticing
 from cnf.calculus.frame import Curvature, Frame
 from cnf.calculus.gradients import ordinary, outside_inference_mode
 from cnf.calculus.jet import Jet, Value, plain
 from cnf.calculus.memory import Widest, how_many_fit
-from cnf.calculus.tracing import propagate
+from cnf.calculus.tracing import trace
 from solvers.checkpoint import Checkpoints
 
 Function = Callable[[Tensor], Tensor]
@@ -79,11 +82,20 @@ def _over_axes(
             f"x must be (batch, *event), got {tuple(x.shape)}; add an axis with x[None]."
         )
 
+    doubtful = False
+
+    def outputs(u: Value) -> list[Value]:
+        return [check(fn(u), u)]
+
     def along(chosen: range, inputs: tuple[Value, ...], again: bool) -> tuple[Value, tuple]:
+        nonlocal doubtful
         frame = Frame(curvature)
         seed = Jet(inputs[0], axes(x, chosen), None, frame)
-        scalars = [0] if check is _scalar else []
-        (y,) = propagate(lambda u: [check(fn(u), u)], seed, scalars=scalars)
+        with noticing() as events:
+            traced = trace(outputs, seed)
+        # Jets that come through undetached have seen all of the function; autograd may not.
+        doubtful |= traced is None or "detach" in events
+        (y,) = traced or push_forward(outputs, [seed], scalars=[0] if check is _scalar else [])
         rows = read(filled(y, frame, len(chosen)), chosen)
         return rows, (rows,)
 
@@ -99,6 +111,8 @@ def _over_axes(
         if len(jobs) > 1 and isinstance(x, Tensor):
             chain = Checkpoints.if_useful([fn] if isinstance(fn, nn.Module) else [], x.device)
         rows = torch.cat([chain.run(job, (x,)) if chain else job((x,), False)[0] for job in jobs])
+        if doubtful:
+            require_sound(lambda u: outputs(u)[0], point)
     require_defined(value, rows)
     return rows
 

@@ -15,9 +15,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from cnf.calculus import elementwise
 from cnf.calculus.errors import DerivativeError
+from cnf.calculus.gradients import ordinary
 from cnf.calculus.jet import Jet, Value, plain
 
 _tracking: ContextVar[bool] = ContextVar("tracking", default=True)
@@ -152,7 +154,15 @@ class _Speller(TorchFunctionMode):
     def __torch_function__(
         self, op: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        return SPELLINGS.get(op, op)(*args, **(kwargs or {}))
+        op = SPELLINGS.get(op, op)
+        try:
+            return op(*args, **(kwargs or {}))
+        except RuntimeError as error:
+            if "Inference tensors cannot be saved" not in str(error):
+                raise
+        # The function closes over a tensor made in inference mode, and autograd needs a copy.
+        args, kwargs = tree_map_only(Tensor, ordinary, (args, kwargs or {}))
+        return op(*args, **(kwargs or {}))
 
 
 @contextmanager

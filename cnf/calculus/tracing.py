@@ -15,11 +15,12 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from cnf.calculus.autodiff import push_forward
 from cnf.calculus.errors import DerivativeError, UntraceableError
+from cnf.calculus.events import report
 from cnf.calculus.gradients import outside_inference_mode
 from cnf.calculus.jet import Jet, Value, plain
 from cnf.calculus.rules import RULES
 from cnf.calculus.rules.pointwise import by_autograd
-from cnf.calculus.rules.table import mark_aliased
+from cnf.calculus.rules.table import mark_aliased, with_torch_keywords
 from cnf.calculus.spelling import spelt_out
 from solvers import SolverError
 
@@ -78,6 +79,7 @@ def trace(fn: Callable[[Value], Sequence[Value]], x: Jet) -> Sequence[Value] | N
         raise
     except Exception as error:
         # If the code itself is at fault, it fails again on plain tensors, in torch's own words.
+        report("autodiff")
         reason = str(error).partition("\n")[0]
         _announce(
             f"Jets cannot follow this function ({reason}), so all of it takes slower autodiff."
@@ -117,7 +119,7 @@ def dispatch(op: Callable, args: tuple, kwargs: dict) -> Any:
     if kwargs.get("inplace"):
         return _overwrite(args[0], dispatch(op, args, {**kwargs, "inplace": False}))
     if op in RULES:
-        result = RULES[op](op, *args, **kwargs)
+        result = RULES[op](op, *args, **with_torch_keywords(op, kwargs))
         if result is not NotImplemented:
             _note("by rule", result)
             return result
@@ -132,9 +134,11 @@ def dispatch(op: Callable, args: tuple, kwargs: dict) -> Any:
             raise UntraceableError(f"it calls {name}")
         return _overwrite(args[0], dispatch(fresh, args, kwargs))
     _announce(f"Jets have no rule for {name}, so it takes slower autodiff; see register_jet_rule.")
+    report("autodiff")
     if _is_pointwise(op, name):
         result = by_autograd(op, *args, **kwargs)
         if result is not NotImplemented:
+            mark_aliased(*args, result)  # Some, like `positive`, return their input.
             return result
     return _by_autodiff(op, args, kwargs)
 

@@ -2,6 +2,7 @@
 
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -27,6 +28,7 @@ ROW, MATRIX, KERNEL, KERNEL_2D = (
     constant(2, 2, 3),
     constant(2, 1, 2, 2),
 )
+BYTES = torch.tensor([1, 2, 3, 4], dtype=torch.uint8)
 PAIR, MASK = constant(2), constant(4) > 0
 
 
@@ -55,6 +57,16 @@ WITH_RULES = {
     ),
     "reductions": lambda x: (
         (x.sin().sum((0, 2), keepdim=True) * x.mean(dim=1)[:, None]).mean().exp()
+    ),
+    "numpy keywords": lambda x: (
+        x.sin().sum(axis=1, keepdim=True) * torch.mean(x, axis=2, keepdims=True)
+        + x.var(axis=1, keepdims=True) * x.softmax(axis=1) * x.logsumexp(axis=2, keepdims=True)
+        + torch.cat([x[:, 1:], x[:, :1]], axis=1) * torch.linalg.norm(x, axis=1, keepdims=True)
+    ),
+    "all axes kept": lambda x: x.sin().sum(dim=None, keepdim=True),
+    "numpy scalars": lambda x: np.sqrt(2) * x.sin() + (np.log(3) - x) ** 3 + x / np.float32(3),
+    "narrow constants": lambda x: (
+        (x - BYTES) ** 3 + torch.add(x, BYTES, alpha=200) * x / ROW.float() / 500
     ),
     "spreads": lambda x: x.var(-1) * torch.std(x, dim=2, correction=0) + x.var(2, False),
     "logsumexp": lambda x: x.logsumexp(-1) * torch.logsumexp(x, (0, 2), keepdim=True)[..., 0],

@@ -10,17 +10,21 @@ from torch.nn import functional
 
 from cnf.calculus import algebra
 from cnf.calculus.jet import Jet, Value, linear_map, plain
-from cnf.calculus.rules.table import mark_aliased, rule
+from cnf.calculus.rules.table import mark_aliased, promoted, rule
 
 
 @rule("add __add__ __radd__")
 def _add(op: Callable, input: Value, other: Value, *, alpha: float = 1) -> Value:
-    return algebra.add(input, other if alpha == 1 else algebra.multiply(other, alpha))
+    return algebra.add(input, other if alpha == 1 else _scaled(other, alpha, input))
 
 
 @rule("sub subtract __sub__")
 def _subtract(op: Callable, input: Value, other: Value, *, alpha: float = 1) -> Value:
-    return algebra.add(input, algebra.multiply(other, -alpha))
+    return algebra.add(input, _scaled(other, -alpha, input))
+
+
+def _scaled(term: Value, alpha: float, partner: Value) -> Value:
+    return algebra.multiply(promoted(term, partner), alpha)
 
 
 @rule("rsub __rsub__")
@@ -38,7 +42,7 @@ def _reduce(
     op: Callable, input: Value, dim: Any = None, keepdim: bool = False, **more: Any
 ) -> Value:
     if more or input.ndim == 0 or dim is None or dim in ((), []):
-        given = {} if dim is None else {"dim": dim, "keepdim": keepdim}
+        given = {} if dim is None and not keepdim else {"dim": dim, "keepdim": keepdim}
         return linear_map(lambda part: op(part, **given, **more), input)
     axes = [_from_end(axis, input) for axis in ([dim] if isinstance(dim, int) else dim)]
     return linear_map(lambda part: op(part, axes, keepdim), input, broadcasts=True)
@@ -96,8 +100,8 @@ def _clone(op: Callable, input: Value, **layout: Any) -> Value:
 
 
 @rule("cat concat concatenate")
-def _concatenate(op: Callable, tensors: Sequence[Value], dim: int = 0, axis: Any = None) -> Value:
-    dim = _from_end(dim if axis is None else axis, tensors[0])
+def _concatenate(op: Callable, tensors: Sequence[Value], dim: int = 0) -> Value:
+    dim = _from_end(dim, tensors[0])
     return linear_map(lambda *each: torch.cat(each, dim), *tensors, broadcasts=True)
 
 

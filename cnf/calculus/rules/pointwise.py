@@ -10,8 +10,9 @@ from torch.utils._pytree import tree_map
 from cnf.calculus import elementwise
 from cnf.calculus.elementwise import Autograd, Power, Series, Softplus, expand
 from cnf.calculus.errors import DerivativeError
+from cnf.calculus.events import report
 from cnf.calculus.jet import Jet, Value, plain
-from cnf.calculus.rules.table import rule
+from cnf.calculus.rules.table import mark_aliased, rule
 
 _SERIES: dict[str, Series] = {
     "tanh": elementwise.tanh,
@@ -66,6 +67,7 @@ def by_autograd(op: Callable, input: Value = None, *args: Any, **kwargs: Any) ->
     others = [*args, *kwargs.values()]
     if not isinstance(input, Jet) or any(isinstance(other, Jet) for other in others):
         return NotImplemented
+    report("autodiff")
     shapes = [other.shape for other in others if isinstance(other, Tensor)]
     if shapes:
         input = input.expand(torch.broadcast_shapes(input.shape, *shapes))
@@ -93,4 +95,6 @@ def _without_derivatives(op: Callable, *args: Any, **kwargs: Any) -> Any:
 
 @rule("detach")
 def _detach(op: Callable, input: Value) -> Tensor:
+    report("detach")
+    mark_aliased(input)
     return plain(input).detach()

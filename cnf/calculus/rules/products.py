@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from cnf.calculus import algebra
 from cnf.calculus.jet import Jet, Value, linear_map
-from cnf.calculus.rules.table import rule
+from cnf.calculus.rules.table import mark_aliased, promoted, rule
+from solvers.host import is_forward_mode, is_transformed
 
 
 @rule("mul multiply __mul__ __rmul__")
@@ -21,8 +22,7 @@ def _multiply(op: Callable, input: Value, other: Value) -> Value:
 def _divide(op: Callable, input: Value, other: Value, *, rounding_mode: Any = None) -> Value:
     if rounding_mode is not None:
         return NotImplemented
-    if isinstance(other, Tensor) and not other.is_floating_point():
-        other = other.to(input.dtype)
+    other = promoted(other, input)
     return algebra.multiply(input, other.reciprocal() if isinstance(other, Jet) else 1 / other)
 
 
@@ -35,7 +35,7 @@ def _divide_into(op: Callable, input: Value, other: Value) -> Value:
 def _addcmul(
     op: Callable, input: Value, tensor1: Value, tensor2: Value, *, value: Any = 1
 ) -> Value:
-    return torch.add(input, algebra.multiply(tensor1, tensor2), alpha=value)
+    return torch.add(input, algebra.multiply(promoted(tensor1, input), tensor2), alpha=value)
 
 
 @rule("lerp")
@@ -56,6 +56,8 @@ def _distinct_rows(rows: Tensor, weight: Tensor) -> Tensor:
     """Apply a weight once to rows that are only broadcast, as the directions of an input are."""
     if weight.ndim != 2 or 0 not in rows.stride()[:-1]:
         return functional.linear(rows, weight)
+    if (rows.requires_grad and torch.is_grad_enabled()) or is_forward_mode() or is_transformed():
+        return functional.linear(rows, weight)  # Equal rows still have derivatives of their own.
     distinct = rows[tuple(slice(None if stride else 1) for stride in rows.stride()[:-1])]
     return functional.linear(distinct, weight).expand(*rows.shape[:-1], len(weight))
 
@@ -90,7 +92,10 @@ def _einsum(op: Callable, equation: str, *operands: Any) -> Any:
     jets = [operands[i] for i in slots]
     if len(jets) > 2:
         return NotImplemented
-    return linear_map(contract, *jets) if len(jets) == 1 else algebra.bilinear(contract, *jets)
+    result = linear_map(contract, *jets) if len(jets) == 1 else algebra.bilinear(contract, *jets)
+    if len(operands) == 1:
+        mark_aliased(*jets, result)
+    return result
 
 
 @rule("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
