@@ -1,55 +1,45 @@
 """A trial of a user's field, for what would make its densities or their derivatives wrong."""
 
-import re
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import Node
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
 
 from cnf.calculus.autodiff import refuse_unsound_graph
-from cnf.calculus.elementwise import Softplus
-from cnf.calculus.gradients import Tape, graph_nodes
+from cnf.calculus.differences import custom_functions, is_cut, require_differentiable_backward
+from cnf.calculus.gradients import Tape
+from cnf.calculus.inspection import Cuts, Switches
 from cnf.calculus.memory import Widest
 from cnf.calculus.spelling import spelt_out
-from solvers.host import can_read
+from cnf.fields.kinks import kinks_between
+from solvers.host import can_read, is_transformed
 
-# Autograd's names for operations with a kink, each with the layers that call it.
-_KINKS: dict[str, tuple[type[nn.Module], ...]] = {
-    "Relu": (nn.ReLU,),
-    "LeakyRelu": (nn.LeakyReLU,),
-    "PreluKernel": (nn.PReLU,),
-    "RreluWithNoise": (nn.RReLU,),
-    "Elu": (nn.ELU, nn.SELU),
-    "Celu": (nn.CELU,),
-    "Hardtanh": (nn.Hardtanh,),
-    "Hardswish": (nn.Hardswish,),
-    "Hardsigmoid": (nn.Hardsigmoid,),
-    "Hardshrink": (nn.Hardshrink,),
-    "Softshrink": (nn.Softshrink,),
-    "Softplus": (nn.Softplus,),
-    "Threshold": (nn.Threshold,),
-    "Abs": (nn.Softsign,),
-    "MaxPool2DWithIndices": (nn.MaxPool1d, nn.MaxPool2d),
-    "MaxPool3DWithIndices": (nn.MaxPool3d,),
-    "AdaptiveMaxPool2D": (nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d),
-    "AdaptiveMaxPool3D": (nn.AdaptiveMaxPool3d,),
-    **dict.fromkeys(("Clamp", "ClampMin", "ClampMax", "Maximum", "Minimum", "Fmax", "Fmin"), ()),
-    **dict.fromkeys(("Max", "Min", "Amax", "Amin", "Sort", "Topk", "Median", "Cummax"), ()),
-    **dict.fromkeys(("Sign", "Sgn", "Floor", "Ceil", "Round", "Trunc", "Remainder", "Fmod"), ()),
-}
+_Result = TypeVar("_Result")
 
 
 class Findings(NamedTuple):
     width: int
     kinks: list[str]
+    switches: bool
+    cut: bool
 
 
-def audit(velocity: Callable[[Tensor], Tensor], z: Tensor, module: nn.Module | None) -> Findings:
-    """Refuse a field that is random or mixes samples; return its size and the kinks on z's path."""
+def audit(
+    velocity: Callable[[Tensor, Tensor], Tensor],
+    times: tuple[Tensor, Tensor],
+    z: Tensor,
+    module: nn.Module | None,
+) -> Findings:
+    """Refuse a field that is random or mixes samples; return its size and its faults on z's path.
+
+    It runs at the first time. Finite differences, taken only on suspicion, use the second as well.
+    """
     layers = [] if module is None else list(module.named_modules(prefix="field"))
     for name, layer in layers:
         if (problem := _unrepeatable(layer)) is not None:
@@ -57,39 +47,70 @@ def audit(velocity: Callable[[Tensor], Tensor], z: Tensor, module: nn.Module | N
                 f"{name} ({type(layer).__name__}) makes a point's density depend on {problem}; "
                 "call eval() on it, or remove it."
             )
-    with Tape() as tape:
-        watched = tape.watch(z.detach())
-        with spelt_out(), Widest(watched) as widest:
-            result = velocity(watched)
+    scripted = any(isinstance(layer, torch.jit.ScriptModule) for _, layer in layers)
+    at_times = [partial(velocity, t) for t in times]
+
+    def examine(watched: Tensor) -> Findings:
+        with spelt_out(), Widest(watched) as widest, Cuts() as cuts, Switches(watched) as switches:
+            result = at_times[0](watched)
         refuse_unsound_graph([result], watched)
-        found = {name for node in graph_nodes([result], watched) if (name := _kink(node))}
         if len(z) and can_read(result):
             with spelt_out():
-                again = velocity(tape.watch(torch.cat([z[:1], 1 - z[1:] / 2]).detach()))
+                again = at_times[0](torch.cat([watched[:1], 1 - watched[1:] / 2]))
             _require_same(result[0].detach(), again[0].detach())
-    kinks = []
-    for kink in sorted(found):
-        named = [f"{n} ({type(m).__name__})" for n, m in layers if isinstance(m, _KINKS[kink])]
-        kinks += named or [re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kink).lower()]
-    return Findings(widest.elements // max(len(z), 1), kinks)
+        functions = custom_functions(result, watched)
+        suspect = cuts.found or scripted or bool(functions)
+        cut = suspect and any(is_cut(at_time, z) for at_time in at_times)
+        for at_time in at_times:
+            require_differentiable_backward(at_time, z, functions)
+        kinks = kinks_between(result, watched, module)
+        return Findings(widest.elements // max(len(z), 1), kinks, switches.found, cut)
+
+    return _with_graph(examine, z)
+
+
+def kinks_at(
+    velocity: Callable[[Tensor], Tensor], z: Tensor, module: nn.Module | None
+) -> list[str]:
+    """Name the kinks of one evaluation, without reading on the host."""
+
+    def examine(watched: Tensor) -> list[str]:
+        with spelt_out():
+            return kinks_between(velocity(watched), watched, module)
+
+    return _with_graph(examine, z)
+
+
+def _with_graph(examine: Callable[[Tensor], _Result], z: Tensor) -> _Result:
+    """Call `examine` on a copy of z whose graph is recorded."""
+    if not is_transformed():
+        with Tape() as tape:
+            return examine(tape.watch(z.detach()))
+    # Within a torch.func transform, only another one may make a variable.
+    results = []
+
+    def record(point: Tensor) -> Tensor:
+        results.append(examine(point.clone()))
+        return point
+
+    torch.func.vjp(record, z.detach())
+    return results[0]
 
 
 def _unrepeatable(layer: nn.Module) -> str | None:
     if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
         return "the rest of its batch, as it does in training mode or without running statistics"
+    if not layer.training:
+        return None
     rate = layer.p if isinstance(layer, _DropoutNd) else 0
     if isinstance(layer, nn.MultiheadAttention | nn.RNNBase):
         rate = layer.dropout
-    if layer.training and (rate > 0 or isinstance(layer, nn.RReLU)):
+    if rate > 0 or isinstance(layer, nn.RReLU):
         return "chance, as dropout does in training mode"
+    parts = [layer, *layer._forward_pre_hooks.values()]
+    if any(isinstance(part, _SpectralNorm | SpectralNorm) for part in parts):
+        return "earlier calls, as spectral_norm does in training mode"
     return None
-
-
-def _kink(node: Node) -> str | None:
-    name = node.name().partition("Backward")[0]
-    if name == "Softplus" and Softplus(threshold=getattr(node, "_saved_threshold", 0)).smooth:
-        return None
-    return name if name in _KINKS else None
 
 
 def _require_same(first: Tensor, second: Tensor) -> None:

@@ -12,13 +12,17 @@ from torch.func import functional_call
 
 from cnf.calculus.algebra import reshape
 from cnf.calculus.autodiff import push_forward
+from cnf.calculus.differences import CUT_GRAPH
 from cnf.calculus.directions import axes, filled
+from cnf.calculus.errors import DerivativeError
+from cnf.calculus.events import noticing
 from cnf.calculus.frame import Frame
 from cnf.calculus.gradients import Tape, ordinary
 from cnf.calculus.jet import Jet, Value, linear_map, plain
 from cnf.calculus.spelling import spelt_out
 from cnf.calculus.tracing import propagate, tally, trace
-from cnf.fields.audit import audit
+from cnf.fields.audit import audit, kinks_at
+from cnf.fields.kinks import refuse_kinks
 from cnf.fields.mlp import MLP
 from cnf.fields.route import CONTEXT, Block, Pullback, Tensors
 
@@ -48,6 +52,7 @@ class General:
     takes_time: bool
     caller: _Caller
     traceable: bool = True
+    smooth_only: bool = False
 
     def velocity(self, t: Tensor, z: Value, tensors: Tensors) -> Value:
         velocity = self._call(self.field, t, z, tensors)
@@ -60,7 +65,23 @@ class General:
         return reshape(velocity, tuple(z.shape))
 
     def with_divergence(self, t: Tensor, z: Value, tensors: Tensors) -> tuple[Value, Value]:
-        if callable(getattr(self.field, "divergence", None)):
+        if not self.smooth_only:
+            return self._with_divergence(t, z, tensors)
+        with noticing() as events:
+            result = self._with_divergence(t, z, tensors)
+        # A field may take another path than at its audit. The jets' own rules are all smooth.
+        by_jets = isinstance(z, Jet) if self.has_divergence else self.traceable
+        if "autodiff" in events or not by_jets:
+            owner = self.caller.owner
+            refuse_kinks(kinks_at(lambda u: self.velocity(t, u, tensors), plain(z), owner))
+        return result
+
+    @property
+    def has_divergence(self) -> bool:
+        return callable(getattr(self.field, "divergence", None))
+
+    def _with_divergence(self, t: Tensor, z: Value, tensors: Tensors) -> tuple[Value, Value]:
+        if self.has_divergence:
             velocity, divergence = propagate(
                 lambda u: (self.velocity(t, u, tensors), self._own_divergence(t, u, tensors)),
                 z,
@@ -84,7 +105,8 @@ class General:
                 velocity = self.velocity(t, z, tensors)
 
         def pullback(vectors: Tensor) -> Tensor:
-            return torch.stack([tape.gradient([velocity], [z], [v], last=True)[0] for v in vectors])
+            rows = [tape.gradient([velocity], [z], [v], last=True)[0] for v in vectors]
+            return tape.result(torch.stack(rows))
 
         return tape.result(velocity), pullback
 
@@ -118,13 +140,13 @@ class General:
 def general_block(
     field: Callable,
     event: tuple[int, ...],
-    t: Tensor,
+    times: tuple[Tensor, Tensor],
     z: Tensor,
     context: Tensor | None,
     *,
     divergence: bool,
 ) -> Block:
-    """Bind a field's current tensors, and try it out on the points z."""
+    """Bind a field's current tensors, and try it out on the points z at these times."""
     owner = field if isinstance(field, nn.Module) else getattr(field, "__self__", None)
     caller = _Caller(owner if isinstance(owner, nn.Module) else None)
     least, most = _arity(field)
@@ -138,15 +160,20 @@ def general_block(
         return {**own, CONTEXT: context} if takes_context and context is not None else own
 
     bound = tensors(context)
-    findings = audit(lambda point: route.velocity(t, point, bound), plain(z), caller.owner)
+    findings = audit(lambda t, u: route.velocity(t, u, bound), times, plain(z), caller.owner)
+    differentiates = divergence and not route.has_divergence
+    if findings.cut and (differentiates or torch.is_grad_enabled()):
+        raise DerivativeError(f"The field {CUT_GRAPH}")
     width = findings.width
-    if divergence and not callable(getattr(field, "divergence", None)):
+    if differentiates:
         width *= math.prod(event)
         with torch.no_grad(), tally() as numbers:
-            traced = route._traced(t, z, bound, axes(z, range(1)))
+            traced = route._traced(times[0], z, bound, axes(z, range(1)))
         pays = numbers["by autodiff"] * _FALLBACK_COST <= numbers["by rule"]
         route = replace(route, traceable=traced is not None and pays)
-    return Block(route, tensors, width, takes_context, findings.kinks)
+    return Block(
+        route, tensors, width, takes_context, findings.kinks, findings.switches, findings.cut
+    )
 
 
 def _arity(field: Callable) -> tuple[int, float]:

@@ -71,8 +71,9 @@ class MLP(nn.Module):
     def forward(self, t: Tensor | float, z: Tensor, context: Tensor | None = None) -> Tensor:
         self.check_context(context)
         t = t.to(z.dtype) if isinstance(t, Tensor) else z.new_full((), t)
-        if t.ndim and t.shape == z.shape[:-1]:
+        if t.ndim and (t.ndim == 1 < z.ndim or t.shape == z.shape[:-1]):
             t = t[..., None]
+        t, context = _batch_first(t, z), None if context is None else _batch_first(context, z)
         basis = chebyshev(t, self.time_degree, self.t1)
         shifts = gates = None
         if self.conditioning is not None:
@@ -103,6 +104,13 @@ class MLP(nn.Module):
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, time={self.time!r}, context_dim={self.context_dim}"
+
+
+def _batch_first(features: Tensor, z: Tensor) -> Tensor:
+    """Line up each sample's features with z's first axes, when its events have several."""
+    if not 2 <= features.ndim < z.ndim:
+        return features
+    return features[(..., *[None] * (z.ndim - features.ndim), slice(None))]
 
 
 def chebyshev(t: Tensor, degree: int, t1: float) -> Tensor:

@@ -40,3 +40,7 @@ class Block:
     """The most numbers that one sample takes in any tensor, while its divergence is computed."""
     takes_context: bool
     kinks: list[str] = field(default_factory=list)
+    switches: bool = False
+    """Whether the field compares values computed from z, which may or may not make a kink."""
+    cut: bool = False
+    """Whether the velocity changes with z in a way that its graph does not show."""

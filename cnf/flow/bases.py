@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.distributions import Distribution, transform_to
 
 from cnf.calculus.algebra import add, multiply, reshape, total, where
+from cnf.calculus.errors import DerivativeError
 from cnf.calculus.jet import Value, plain
 from cnf.calculus.tracing import propagate, quietly
+from cnf.flow.placement import tensors_in
 from cnf.flow.support import all_of_sample
 
 
@@ -25,7 +27,7 @@ def check_base(base: Distribution | None, event: tuple[int, ...]) -> None:
 
 def base_log_prob(base: Distribution | None, z: Value, event: tuple[int, ...]) -> Value:
     """Return log p_0(z), as a jet if z is one. `None` is the standard normal."""
-    if base is None:
+    if base is None or not len(z):  # Torch's distributions cannot reshape an empty batch.
         squares = total(multiply(z, z))
         return add(multiply(squares, -0.5), -0.5 * math.prod(event) * math.log(2 * math.pi))
     z = reshape(z, (z.shape[0], *event))
@@ -49,6 +51,18 @@ def base_log_prob(base: Distribution | None, z: Value, event: tuple[int, ...]) -
     return where(inside, log_prob, excluded.where(all_of_sample(~point.isnan()), math.nan))
 
 
+def outside_base(base: Distribution, z: Tensor, event: tuple[int, ...]) -> Tensor:
+    """Say which points lie outside the support. Elsewhere, a log p_0 of -inf is an overflow."""
+    if not len(z):
+        return z.new_zeros(0, dtype=torch.bool)
+    with torch.no_grad():
+        try:
+            support: Any = base.support
+            return ~all_of_sample(support.check(z.reshape(-1, *event))) & ~z.isnan().any(1)
+        except (NotImplementedError, AttributeError):
+            return base_log_prob(base, z, event) == -math.inf
+
+
 def base_sample(
     base: Distribution | None,
     lead: tuple[int, ...],
@@ -56,9 +70,15 @@ def base_sample(
     like: Tensor,
     generator: torch.Generator | None,
 ) -> Tensor:
-    """Return points `(*lead, *event)`, differentiable in the base's parameters if it allows."""
-    if base is None:
+    """Return points `(*lead, *event)`, differentiable in the base's parameters."""
+    if base is None or 0 in lead:
         return like.new_empty((*lead, *event)).normal_(generator=generator)
+    detaches = torch.is_grad_enabled() and not base.has_rsample
+    if detaches and any(tensor.requires_grad for tensor in tensors_in(base)):
+        raise DerivativeError(
+            f"{type(base).__name__} has no rsample, so samples would give its parameters no "
+            "gradient; detach them, or use flow.sample."
+        )
     own_axes = len(base.batch_shape) + len(base.event_shape)
     shape = torch.Size((*lead, *event[: len(event) - own_axes]))
     draw = base.rsample if base.has_rsample else base.sample

@@ -2,19 +2,22 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from cnf.calculus.differences import CUT_GRAPH
 from cnf.calculus.directions import UNDEFINED_DERIVATIVE, require_defined
 from cnf.calculus.errors import DerivativeError
 from cnf.calculus.jet import Jet, plain
 from cnf.calculus.memory import how_many_fit
 from cnf.fields.closed_form import ClosedForm
-from cnf.fields.general import general_block
+from cnf.fields.general import General, general_block
+from cnf.fields.kinks import refuse_kinks
 from cnf.fields.perceptron import closed_form_block, has_closed_form
 from cnf.fields.route import Block
 from cnf.flow.data_space import DataSpace
@@ -44,6 +47,7 @@ class Call:
                 "use cnf.MLP(context_dim=...) or a field(t, z, context)."
             )
         self.kinks = ", ".join(kink for block in self.blocks for kink in block.kinks)
+        self.switches = any(block.switches for block in self.blocks)
         self.general = not all(isinstance(block.route, ClosedForm) for block in self.blocks)
         if flow.compiled and self.general:
             self._warn_once(
@@ -58,7 +62,8 @@ class Call:
         pieces = []
         for place, chunk in self.query.chunks(self._how_many_fit(rows)):
             try:
-                pieces.append(job(self.densities, chunk, place))
+                with self._explaining_chunks(chunk, self.general):
+                    pieces.append(job(self.densities, chunk, place))
             except SolverError as error:
                 raise error.renumbered(place.start) if place.start else error from None
         return pieces[0] if len(pieces) == 1 else tuple(map(torch.cat, zip(*pieces, strict=True)))
@@ -92,9 +97,18 @@ class Call:
                 f"The field has a kink in {self.kinks}, so gradients miss the moving time at which "
                 "a path crosses it; use a smooth activation such as SiLU or tanh."
             )
+        elif self.switches:
+            self._warn_once(
+                "The field compares values computed from z, so derivatives are wrong unless its "
+                "branches join smoothly; if they do not, use a smooth function such as SiLU."
+            )
+
+    def require_whole_graph(self) -> None:
+        if any(block.cut for block in self.blocks):
+            raise DerivativeError(f"The field {CUT_GRAPH}")
 
     def warn_when_differentiated(self, log_prob: Tensor) -> Tensor:
-        if self.kinks and log_prob.requires_grad:
+        if (self.kinks or self.switches) and log_prob.requires_grad:
             log_prob.register_hook(lambda _: self.warn_of_kinks())
         return log_prob
 
@@ -107,25 +121,38 @@ class Call:
         start = flow.t1 * index / len(flow.blocks)
         t = trial.t.detach() if isinstance(trial.t, Tensor) else trial.x.new_full((), trial.t)
         t = t.clamp(start, start + flow.t1 / len(flow.blocks))
-        return general_block(
-            field,
-            query.event,
-            t[:, None] if t.ndim else t,
-            trial.x,
-            trial.context,
-            divergence=divergence,
-        )
+        t = t[:, None] if t.ndim else t
+        times = (t, start + 0.618 * (t - start))  # A field may vanish at a round time.
+        with self._explaining_chunks(trial, True):
+            return general_block(
+                field, query.event, times, trial.x, trial.context, divergence=divergence
+            )
+
+    @contextmanager
+    def _explaining_chunks(self, chunk: Query, general: bool) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError) as error:
+            size, batch = len(chunk.x), len(self.query.x)
+            if general and size < batch and not isinstance(error, SolverError | DerivativeError):
+                error.add_note(
+                    f"The field was given {size:,} of the {batch:,} points; if it closes over a "
+                    "tensor with one row for each point, pass that as context= instead."
+                )
+            raise
 
     def _how_many_fit(self, rows: int) -> int:
         width = max(block.width for block in self.blocks)
         return how_many_fit(rows * width, self.query.x, self.flow.memory_budget)
 
     def require_smooth(self) -> None:
-        if self.kinks:
-            raise DerivativeError(
-                f"The field has a kink in {self.kinks}, so the derivatives of log p would come out "
-                "wrong; use a smooth activation such as SiLU or tanh."
-            )
+        """Refuse a field without derivatives of log p, now or when a solve meets its kink."""
+        if self.general:
+            self.require_whole_graph()
+            refuse_kinks(kink for block in self.blocks for kink in block.kinks)
+            self.warn_of_kinks()
+            integrator = replace(self.densities.integrator, blocks=list(map(_smooth, self.blocks)))
+            self.densities = replace(self.densities, integrator=integrator)
         solver = self.flow.solver
         too_tight = solver.steps is None and max(solver.rtol, solver.atol) < 1e-6
         if too_tight and self.query.x.dtype == torch.float32:
@@ -138,3 +165,9 @@ class Call:
         if message not in self.flow._warned:
             self.flow._warned.add(message)
             warnings.warn(message, stacklevel=2)
+
+
+def _smooth(block: Block) -> Block:
+    if not isinstance(block.route, General):
+        return block
+    return replace(block, route=replace(block.route, smooth_only=True))

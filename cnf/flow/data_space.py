@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Transform
 
-from cnf.calculus.algebra import reshape, where
+from cnf.calculus.algebra import reshape, total, where
 from cnf.calculus.directions import filled
 from cnf.calculus.frame import Frame
 from cnf.calculus.jet import Jet, Value, plain
@@ -16,6 +16,8 @@ from cnf.flow.support import reachable
 
 @dataclass(frozen=True)
 class DataSpace:
+    """Empty batches never reach the transform, since torch's cannot reshape them."""
+
     transform: Transform
     event: tuple[int, ...]
 
@@ -25,6 +27,8 @@ class DataSpace:
         Those are first replaced by a point inside, so that no gradient meets their NaN. A NaN that
         the caller passed is not outside: it stays, to be reported.
         """
+        if not len(x):
+            return x, total(x), x.new_zeros(0, dtype=torch.bool)
         with torch.no_grad():
             point = plain(x).detach()
             outside = ~reachable(self.transform, self._shaped(point)) & ~point.isnan().any(1)
@@ -40,10 +44,10 @@ class DataSpace:
         return y, log_det, outside
 
     def to_data(self, y: Value) -> Value:
-        return reshape(self.transform(self._shaped(y)), tuple(y.shape))
+        return reshape(self.transform(self._shaped(y)), tuple(y.shape)) if len(y) else y
 
     def log_det(self, y: Tensor, x: Tensor) -> Tensor:
-        return self._log_det(self._shaped(y), self._shaped(x))
+        return self._log_det(self._shaped(y), self._shaped(x)) if len(y) else total(y)
 
     def push(self, y: Tensor, velocity: Tensor) -> Tensor:
         """Return a velocity at the flow's points y as the data's points feel it."""

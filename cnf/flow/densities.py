@@ -12,7 +12,7 @@ from cnf.calculus.algebra import add, multiply, where
 from cnf.calculus.directions import filled, join_directions, split_directions
 from cnf.calculus.frame import Frame
 from cnf.calculus.jet import Jet, Value, plain
-from cnf.flow.bases import base_log_prob
+from cnf.flow.bases import base_log_prob, outside_base
 from cnf.flow.data_space import DataSpace
 from cnf.flow.estimators import Estimator
 from cnf.flow.integrator import Integrator
@@ -57,8 +57,8 @@ class Densities:
         y, log_det, outside = self._to_flow(x)
         y = filled(y, frame, count)
         scaled = not unit or self.space is not None
-        pieces = [self._flow_jet(query, piece, scaled) for piece in split_directions(y, step)]
-        in_flow = join_directions(pieces)
+        solved = [self._flow_jet(query, piece, scaled) for piece in split_directions(y, step)]
+        in_flow = join_directions([piece for piece, _ in solved])
         log_prob = filled(_in_data_space(in_flow, log_det, outside), frame, count)
         results = [row.T for row in log_prob.rows()]
         if rate:
@@ -66,12 +66,13 @@ class Densities:
             velocity, divergence = self.integrator.evaluate(Density, y.value, query)
             velocity = velocity if self.space is None else self.space.push(y.value, velocity)
             results.append(-divergence - (velocity * in_flow.first.T).sum(1))
-        if self.base is not None or self.space is not None:
-            results = [_masked(result, log_prob.value == -math.inf, 0.0) for result in results]
-        return log_prob.value, *results
+        if self.base is not None:
+            beyond = outside_base(self.base, solved[0][1], query.event)
+            outside = beyond if outside is None else outside | beyond
+        return log_prob.value, *(_masked(result, outside, 0.0) for result in results)
 
-    def _flow_jet(self, query: Query, y: Jet, scaled: bool) -> Jet:
-        """Return the jet of log p in the flow's space."""
+    def _flow_jet(self, query: Query, y: Jet, scaled: bool) -> tuple[Jet, Tensor]:
+        """Return the jet of log p in the flow's space, and the points of the base."""
         scales = _scales(y) if scaled else []
         rows = [row / scale for row, scale in zip(y.rows(), scales, strict=False)] or y.rows()
         start = [y.value, *(row.contiguous() for row in rows)]
@@ -90,7 +91,7 @@ class Densities:
             return Jet(value, first, second[0] if second else None, y.frame)
 
         z, change = jet(*end[: len(end) // 2]), jet(*end[len(end) // 2 :])
-        return add(base_log_prob(self.base, z, query.event), change)
+        return add(base_log_prob(self.base, z, query.event), change), z.value
 
     def to_base(self, query: Query) -> State:
         y, _, outside = self._to_flow(query.x)

@@ -22,7 +22,7 @@ from cnf.flow.call import Call
 from cnf.flow.data_space import check_transform
 from cnf.flow.distribution import FlowDistribution
 from cnf.flow.estimators import Estimator
-from cnf.flow.placement import moved, tensors_in
+from cnf.flow.placement import moved, picklable, tensors_in
 from cnf.flow.query import Query, checked_context, checked_times
 from cnf.flow.results import Derivatives, TrainingPass, Transport
 from cnf.flow.systems import State
@@ -172,6 +172,7 @@ class CNF(nn.Module):
         elif estimator is not None:
             probes = estimator.draw(query.x, generator)
         call = Call(self, query, divergence=estimator is None)
+        call.require_whole_graph()
         call.warn_of_kinks()
         log_prob, *penalties = call.run(
             lambda densities, chunk, place: densities.log_prob(
@@ -331,6 +332,10 @@ class CNF(nn.Module):
         dim = self.event_shape[0] if len(self.event_shape) == 1 else self.event_shape
         compiled = self.compiled and any(has_closed_form(b, self.event_shape) for b in self.blocks)
         return f"{dim=}, t1={self.t1}, solver={self.solver}, trace={self.trace!r}, {compiled=}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return state | {key: picklable(state[key]) for key in ("base", "transform") if key in state}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "CNF":
         for name in ("base", "transform"):

@@ -1,4 +1,4 @@
-"""Moving distributions and transforms, which are not modules, along with a flow."""
+"""Moving and copying distributions and transforms, which are not modules, along with a flow."""
 
 from collections.abc import Callable, Iterator
 from copy import copy
@@ -30,6 +30,24 @@ def moved(value: Any, move: Callable[[Tensor], Tensor]) -> Any:
     return result
 
 
+def picklable(value: Any) -> Any:
+    """Return a copy without caches, which shares the tensors and survives pickle and deepcopy."""
+    if type(value) in (list, tuple):
+        return type(value)(map(picklable, value))
+    if isinstance(value, nn.Module) or not isinstance(value, _CONTAINERS):
+        return value
+    result = _Inverse(value.inv) if type(value) is _InverseTransform else copy(value)
+    vars(result).update({name: picklable(item) for name, item in _attributes(value).items()})
+    return result
+
+
+class _Inverse(_InverseTransform):
+    """An inverse that keeps its transform when pickled; torch's own takes it for a cache."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
 def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, nn.Module):
         yield from value.parameters()
@@ -42,6 +60,10 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    """Return an object's attributes, less a transform's cached link to its own inverse."""
-    cached = isinstance(value, Transform) and not isinstance(value, _InverseTransform)
-    return {**vars(value), "_inv": None} if cached else vars(value)
+    """Return an object's attributes, less a transform's cached inverse and latest result."""
+    attributes = dict(vars(value))
+    if isinstance(value, Transform) and not isinstance(value, _InverseTransform):
+        attributes["_inv"] = None
+    if "_cached_x_y" in attributes:
+        attributes["_cached_x_y"] = None, None
+    return attributes

@@ -111,7 +111,9 @@ def checked_context(context: Tensor, like: Tensor) -> Tensor:
 def checked_times(times: Sequence[float] | Tensor, t1: float, like: Tensor) -> list[float] | Tensor:
     """Return times to save at: as numbers, unless they are differentiated or cannot be read."""
     if not isinstance(times, Sized) or getattr(times, "ndim", 1) != 1 or not len(times):
-        raise ValueError(f"times must be a sequence or a vector of at least one time, got {times!r}.")
+        raise ValueError(
+            f"times must be a sequence or a vector of at least one time, got {times!r}."
+        )
     if not isinstance(times, Tensor):
         return [float(_checked_time(t, t1, like)) for t in times]
     vector = torch.as_tensor(_checked_time(times, t1, like))

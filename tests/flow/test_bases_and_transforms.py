@@ -1,4 +1,6 @@
+import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -183,3 +185,59 @@ def test_a_fitted_transform_standardises_and_is_part_of_the_state(whiten):
 def test_data_without_a_density_is_named(data, options, message):
     with pytest.raises(ValueError, match=message):
         cnf.ColumnTransform.fit(double(*data), **options)
+
+
+def test_a_trainable_base_without_rsample_refuses_differentiable_samples():
+    means = nn.Parameter(double(-1, 1))
+    base = D.MixtureSameFamily(D.Categorical(double(1, 1)), D.Normal(means, 1.0))
+    flow = cnf.CNF(zero_field, 1, base=base, solver=FIXED)
+    for method in (flow.rsample, flow.rsample_and_log_prob):
+        with pytest.raises(ValueError, match="MixtureSameFamily has no rsample"):
+            method(3)
+    assert torch.autograd.grad(flow.log_prob(flow.sample(3)).sum(), means)[0].all()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"transform": cnf.ColumnTransform(2).double()},
+        {"transform": D.AffineTransform(double(1, 2), 2.0, event_dim=1)},
+        {"base": D.MultivariateNormal(double(0, 0), torch.eye(2).double())},
+        {"base": D.Independent(D.Normal(double(0, 0), 1.0), 1)},
+    ],
+)
+def test_an_empty_batch_gives_empty_results(options):
+    flow, x = cnf.CNF(mlp(2), 2, solver=FIXED, **options), points(0, 2)
+    results = [*flow(x), *flow.derivatives(x), *flow.rsample_and_log_prob(0), flow.velocity(x)]
+    assert [len(result) for result in results] == [0] * 10
+    assert flow.transport(x, [1.0], hessian=True).hessian.shape == (1, 0, 2, 2)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: D.AffineTransform(double(1, 2), 2.0).inv,
+        lambda: D.ComposeTransform([D.ExpTransform(), D.SoftplusTransform().inv]),
+        lambda: cnf.ColumnTransform.fit(points(9, 2)).inv,
+        lambda: D.TanhTransform(cache_size=1),
+    ],
+)
+def test_inverse_and_caching_transforms_survive_copying(make, duplicate):
+    flow = cnf.CNF(mlp(2), 2, transform=make(), solver=FIXED)
+    x = flow.sample(3)
+    expected = flow.derivatives(x).score
+    assert_close(duplicate(duplicate(flow)).score(x), expected)
+    flow.rsample(3)
+    assert_close(duplicate(flow).score(x), expected)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"transform": D.AffineTransform(0.0, 2.0)}, {"base": D.Normal(double(0), double(2))}],
+)
+def test_a_log_prob_that_overflows_keeps_its_derivatives(options):
+    found = cnf.CNF(zero_field, 1, solver=FIXED, **options).derivatives(double(1e200)[None])
+    assert found.log_prob.item() == -INF
+    assert_close(found.score, [[-2.5e199]])
+    assert_close(found.log_prob_laplacian, [-0.25])

@@ -50,7 +50,9 @@ def test_transport_is_differentiable_in_weights_context_and_times(hessian):
         return sum(part.square().sum() for part in path if part is not None)
 
     assert_close(*weight_difference(loss, flow), 1e-6)
-    assert torch.autograd.gradcheck(loss, (times.clone().requires_grad_(), context.requires_grad_()))
+    assert torch.autograd.gradcheck(
+        loss, (times.clone().requires_grad_(), context.requires_grad_())
+    )
 
 
 def test_every_adjoint_serves_transport():
