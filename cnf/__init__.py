@@ -23,18 +23,24 @@ if TYPE_CHECKING:
     from cnf.flow.model import CNF as CNF
     from cnf.flow.results import Derivatives as Derivatives
     from cnf.flow.transforms import ColumnTransform as ColumnTransform
+    from cnf.objectives.fokker_planck import FokkerPlanck as FokkerPlanck
+    from cnf.objectives.reverse_kl import ReverseKL as ReverseKL
+    from cnf.objectives.schrodinger import Schrodinger as Schrodinger
     from solvers import Solver as Solver
 
 _HOMES = {
     "CNF": "cnf.flow.model",
     "ColumnTransform": "cnf.flow.transforms",
     "Derivatives": "cnf.flow.results",
+    "FokkerPlanck": "cnf.objectives.fokker_planck",
     "HutchPlusPlus": "cnf.flow.estimators",
     "Hutchinson": "cnf.flow.estimators",
     "JacobianOperator": "cnf.calculus.jacobian_operator",
     "Jet": "cnf.calculus.jet",
     "MLP": "cnf.fields.mlp",
+    "ReverseKL": "cnf.objectives.reverse_kl",
     "Run": "cnf.experiment.run",
+    "Schrodinger": "cnf.objectives.schrodinger",
     "SequenceEncoder": "cnf.fields.sequence",
     "Solver": "solvers",
     "hessian_diagonal": "cnf.calculus.operators",

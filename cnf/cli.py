@@ -30,6 +30,7 @@ RunFolder = Annotated[Path, Argument(metavar="RUN", help="A folder written by `c
 InputTable = Annotated[Path, Argument(metavar="TABLE", help="Rows with the run's columns.")]
 OutputTable = Annotated[Path, Option(metavar="TABLE", help="The .csv or .tsv file to write.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what --out names.")]
+Time = Annotated[float | None, Option("--time", help="The flow's time; by default its end.")]
 Separator = Annotated[
     str | None, Option(help="The table's separator: comma, semicolon, tab, space or a character.")
 ]
@@ -75,7 +76,7 @@ def evaluate(
     skip_lines: SkipLines = 0,
     encoding: Encoding = None,
 ) -> None:
-    """Print the mean log-density and its standard error."""
+    """Print the mean log-density, or the errors of an equation's solution."""
     with _plain_failures():
         from cnf.experiment import commands
 
@@ -89,6 +90,7 @@ def _add_annotating_command(name: str, summary: str, *, derivatives: bool) -> No
         run: RunFolder,
         table: InputTable,
         out: OutputTable,
+        time: Time = None,
         overwrite: Overwrite = False,
         separator: Separator = None,
         decimal: Decimal = None,
@@ -102,7 +104,7 @@ def _add_annotating_command(name: str, summary: str, *, derivatives: bool) -> No
             form = _format(separator, decimal, header, skip_lines, encoding)
             print(
                 commands.annotate(
-                    run, table, form, out, derivatives=derivatives, overwrite=overwrite
+                    run, table, form, out, t=time, derivatives=derivatives, overwrite=overwrite
                 )
             )
 
@@ -121,6 +123,7 @@ def sample(
     context: Annotated[
         Path | None, Option(metavar="TABLE", help="Rows with a conditional run's context columns.")
     ] = None,
+    time: Time = None,
     seed: Annotated[
         int | None, Option(min=0, max=2**63 - 1, help="Draw the same rows every time.")
     ] = None,
@@ -136,7 +139,7 @@ def sample(
         from cnf.experiment import commands
 
         form = _format(separator, decimal, header, skip_lines, encoding)
-        print(commands.sample(run, n, context, form, out, seed=seed, overwrite=overwrite))
+        print(commands.sample(run, n, context, form, out, t=time, seed=seed, overwrite=overwrite))
 
 
 @app.command()

@@ -40,9 +40,11 @@ class Architecture(BaseModel):
 class Weights(nn.Module):
     """The learnt parts of a run. Their names in `state_dict()` are part of the run format."""
 
-    def __init__(self, blocks: nn.ModuleList, transform: ColumnTransform) -> None:
+    def __init__(
+        self, blocks: nn.ModuleList, transform: ColumnTransform, base: "Weights | None"
+    ) -> None:
         super().__init__()
-        self.blocks, self.transform = blocks, transform
+        self.blocks, self.transform, self.base = blocks, transform, base
 
 
 def build_blocks(shape: Architecture, columns: Columns, seed: int = 0) -> nn.ModuleList:

@@ -14,6 +14,7 @@ from cnf.data.writing import Column, check_writable, write_table
 from cnf.errors import counted
 from cnf.experiment.folder import DENSITY_FIGURE
 from cnf.experiment.run import Run
+from cnf.experiment.solution import describe_solution
 
 
 def describe_training(run: Run) -> str:
@@ -22,7 +23,7 @@ def describe_training(run: Run) -> str:
         f"Trained for {counted(metrics['steps'], 'step')} in {metrics['seconds']:.0f} s, "
         f"and kept the weights of step {metrics['best_step']:,}."
     ]
-    if metrics["test"] or metrics["validation"]:
+    if any(metrics.get(key) for key in ("test", "validation", "solution")):
         lines.append(_describe_score(run.evaluate()))
     return "\n".join([*lines, f"Run: {run.folder}", f"Figure: {run.folder / DENSITY_FIGURE}"])
 
@@ -33,13 +34,24 @@ def evaluate(folder: Path, path: Path | None, form: TableFormat, *, as_json: boo
 
 
 def annotate(
-    folder: Path, path: Path, form: TableFormat, out: Path, *, derivatives: bool, overwrite: bool
+    folder: Path,
+    path: Path,
+    form: TableFormat,
+    out: Path,
+    *,
+    t: float | None,
+    derivatives: bool,
+    overwrite: bool,
 ) -> str:
     """Write a table again with each row's log-density after it, and its derivatives if asked."""
     run = Run.open(folder)
     check_writable(out, overwrite=overwrite)
     table = read_table(path, form)
-    results = _derivative_columns(run, table) if derivatives else {"log_prob": run.log_prob(table)}
+    results = (
+        _derivative_columns(run, table, t)
+        if derivatives
+        else {"log_prob": run.log_prob(table, t=t)}
+    )
     columns = [(name, values.numpy()) for name, values in results.items()]
     write_table(out, _given(run, table), columns, decimal=table.decimal, overwrite=overwrite)
     return f"Wrote {counted(len(table), 'row')} to {out}."
@@ -52,6 +64,7 @@ def sample(
     form: TableFormat,
     out: Path,
     *,
+    t: float | None,
     seed: int | None,
     overwrite: bool,
 ) -> str:
@@ -60,7 +73,7 @@ def sample(
     table = None if context is None else read_table(context, form)
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if seed is None else seed)
-    samples = run.sample(n, context=table, generator=generator)
+    samples = run.sample(n, t=t, context=table, generator=generator)
     given: list[Column] = []
     if table is not None:
         names = run._manifest.columns.names_in(table)
@@ -79,8 +92,8 @@ def _given(run: Run, table: Table) -> list[Column]:
     return [(name, table.text(index)) for index, name in enumerate(names)]
 
 
-def _derivative_columns(run: Run, table: Table) -> dict[str, torch.Tensor]:
-    result, columns = run.derivatives(table), {}
+def _derivative_columns(run: Run, table: Table, t: float | None) -> dict[str, torch.Tensor]:
+    result, columns = run.derivatives(table, t=t), {}
     for name in (
         *("log_prob", "score", "log_prob_laplacian", "log_prob_dt"),
         *("prob", "prob_gradient", "prob_laplacian"),
@@ -94,6 +107,8 @@ def _derivative_columns(run: Run, table: Table) -> dict[str, torch.Tensor]:
 
 
 def _describe_score(score: dict[str, Any]) -> str:
+    if "mean_log_prob" not in score:
+        return describe_solution(score)
     if score["mean_log_prob"] is None:
         return "No row has a result."
     rows = counted(score["rows"], f"{score.get('split', '')} row".strip())

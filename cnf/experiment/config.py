@@ -1,22 +1,23 @@
 """The config's schema. A key may be added, and a default improved; none may be taken away."""
 
+import copy
 import math
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from cnf.data.dialect import TableFormat, decimal_named, separator_named
 from cnf.data.toys import TOYS
 from cnf.errors import quoted
+from cnf.experiment.objective_config import BaseConfig, ObjectiveConfig
+from cnf.experiment.sections import Section
 from cnf.experiment.values import (
     Count,
     Names,
     Number,
     Positive,
     Share,
-    Weight,
     Whole,
     Widths,
     choice,
@@ -27,26 +28,9 @@ DEFAULT_STEPS = 2000
 DEFAULT_TOY_ROWS = 20_000
 _ACTIVATIONS = ("silu", "tanh", "softplus", "gelu", "sigmoid", "sine")
 _FIXED_STEP_METHODS = ("euler", "midpoint", "rk4")
-
-
-class Section(BaseModel):
-    """A group of keys. One with a `shorthand` may be written as that key's value alone."""
-
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
-    shorthand: ClassVar[str | None] = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _expanded(cls, value: Any) -> Any:
-        return cls.expand(value)
-
-    @classmethod
-    def expand(cls, value: Any) -> Any:
-        if value is None:
-            return {}
-        if cls.shorthand is None or isinstance(value, Mapping | cls):
-            return value
-        return {cls.shorthand: value}
+# The defaults that differ when an equation takes the place of data.
+_EQUATION_MODEL: dict[str, Any] = {"hidden": [32, 32], "time_degree": 4, "affine": True}
+_EQUATION_TRAINING: dict[str, Any] = {"optimizer": "soap", "learning_rate": 2e-2}
 
 
 class DataConfig(Section):
@@ -120,6 +104,7 @@ class TransformConfig(Section):
 
 
 class ModelConfig(Section):
+    dim: Annotated[Count, Field(le=10**5)] | None = None
     hidden: Widths = [128, 128]
     activation: Annotated[str, choice(_ACTIVATIONS)] = "silu"
     time: Annotated[str, choice(["gate", "concat", "none"])] = "gate"
@@ -127,6 +112,7 @@ class ModelConfig(Section):
     affine: bool = False
     blocks: Annotated[Count, Field(le=1000)] = 1
     t1: Positive = 1.0
+    base: BaseConfig = Field(default_factory=BaseConfig)
     transform: TransformConfig = Field(default_factory=TransformConfig)
 
 
@@ -179,19 +165,13 @@ class TraceConfig(Section):
         return self
 
 
-class LikelihoodConfig(Section):
-    shorthand = "kind"
-
-    kind: Annotated[str, choice(["likelihood"])] = "likelihood"
-    kinetic: Weight = 0.0
-    jacobian_norm: Weight = 0.0
-
-
 class TrainConfig(Section):
     steps: Count | None = None
     seconds: Positive | None = None
     batch_size: Count = 256
+    optimizer: Annotated[str, choice(["adam", "soap"])] = "adam"
     learning_rate: Positive = 3e-3
+    evaluation_samples: Annotated[Count, Field(ge=16)] = 8192
     compile: Annotated[bool | Literal["auto"], or_auto("true or false")] = "auto"
 
     @model_validator(mode="after")
@@ -206,7 +186,7 @@ class Config(Section):
     model: ModelConfig = Field(default_factory=ModelConfig)
     solver: SolverConfig = Field(default_factory=SolverConfig)
     trace: TraceConfig = Field(default_factory=TraceConfig)
-    objective: LikelihoodConfig = Field(default_factory=LikelihoodConfig)
+    objective: ObjectiveConfig = Field(default_factory=ObjectiveConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
     device: str = "auto"
@@ -221,6 +201,22 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _objective_has_its_data(self) -> Self:
-        if self.data is None:
-            raise ValueError("there is no data to fit; add a line such as data: {path: table.csv}.")
+        kind = self.objective.kind
+        if kind == "likelihood":
+            if self.data is None:
+                raise ValueError(
+                    "there is no data to fit; add a line such as data: {path: table.csv}."
+                )
+            return self
+        if self.data is not None:
+            raise ValueError(f"the objective {kind} uses no data; remove the data section.")
+        if self.model.dim is None:
+            raise ValueError(f"the objective {kind} needs a dimension; add model: {{dim: 2}}.")
+        if self.trace.kind != "exact":
+            raise ValueError(
+                f"the objective {kind} takes the exact trace; remove the trace section."
+            )
+        for section, defaults in ((self.model, _EQUATION_MODEL), (self.train, _EQUATION_TRAINING)):
+            for key in defaults.keys() - section.model_fields_set:
+                setattr(section, key, copy.copy(defaults[key]))
         return self

@@ -1,7 +1,7 @@
 """From a file or a dict, and KEY=VALUE overrides, to a validated config; and back to YAML."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,7 +11,8 @@ from pydantic_core import ErrorDetails
 
 from cnf.data.files import decode, read_bytes
 from cnf.errors import InputError, quoted, suggestion
-from cnf.experiment.config import Config, DataConfig, Section
+from cnf.experiment.config import Config
+from cnf.experiment.sections import Section
 from cnf.experiment.yaml_text import KeyPath, parse_yaml
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -30,7 +31,7 @@ _EXPECTED = {
 
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
-    """Validate a config. Its table's path comes back relative to the working folder."""
+    """Validate a config. Its paths come back relative to the working folder."""
     places: dict[KeyPath, str]
     if isinstance(source, Mapping):
         name, raw, places = "the config", dict(source), {}
@@ -55,21 +56,40 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
 
 
 def dump_config(config: Config, folder: Path) -> str:
-    """Write out every key, for a file in `folder`. A table held in memory is left out."""
+    """Write out every key, for a file in `folder`. A table or a function in memory is left out."""
     plain = config.model_dump(exclude={"data": {"path"}})
     if config.data is not None:
-        path = config.data.path
-        on_disk = isinstance(path, str | os.PathLike)
-        plain["data"] = {"path": _relative(Path(path), folder) if on_disk else None} | plain["data"]
-    return yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
+        on_disk = isinstance(config.data.path, str | os.PathLike)
+        plain["data"] = {"path": config.data.path if on_disk else None} | plain["data"]
+    plain = _with_paths(plain, Config, lambda path: _relative(path, folder))
+    return yaml.safe_dump(_without_objects(plain), sort_keys=False, allow_unicode=True)
 
 
 def anchor_paths(raw: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Make the relative paths of a file in `folder` relative to the working folder."""
-    section = DataConfig.expand(raw.get("data"))
-    if not isinstance(section.get("path"), str):
-        return raw
-    return raw | {"data": section | {"path": str(folder / Path(section["path"]).expanduser())}}
+    return _with_paths(raw, Config, lambda path: str(folder / path.expanduser()))
+
+
+def _with_paths(raw: Any, section: type[Section], change: Callable[[Path], str]) -> Any:
+    """Apply `change` to every path in a section, and to the file of every `file.py:name`."""
+    if not isinstance(section.expand(raw), Mapping):
+        return raw  # Validation will say what is wrong with it.
+    changed = dict(section.expand(raw))
+    for key, value in changed.items():
+        if (inner := _subsection(section, key)) is not None:
+            changed[key] = _with_paths(value, inner, change)
+        elif key == "path" and isinstance(value, str | os.PathLike):
+            changed[key] = change(Path(value))
+        elif key in ("source", "diffusion") and isinstance(value, str) and ".py:" in value:
+            file, _, name = value.rpartition(":")
+            changed[key] = f"{change(Path(file))}:{name}"
+    return changed if isinstance(raw, Mapping) or changed != section.expand(raw) else raw
+
+
+def _without_objects(plain: Any) -> Any:
+    if isinstance(plain, dict):
+        return {key: _without_objects(value) for key, value in plain.items()}
+    return plain if isinstance(plain, str | int | float | list) else None
 
 
 def _relative(path: Path, folder: Path) -> str:
@@ -145,6 +165,8 @@ def _explain(fault: ErrorDetails, places: dict[KeyPath, str], name: str) -> str:
         return f"{place}: unknown key {quoted(key)}; {_key_remedy(path)}"
     if fault["type"] == "value_error":
         return f"{place}: {f'in {key}, ' if key else ''}{fault['ctx']['error']}"
+    if fault["type"] == "missing":
+        return f"{place}: {key} is missing; add it."
     expected = _EXPECTED.get(fault["type"].split("_")[0])
     expected = expected or fault["msg"].removeprefix("Input should be ")
     found = "has no value" if value is None else f"is {quoted(value)}"

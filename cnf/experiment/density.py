@@ -30,15 +30,19 @@ class RowDensity:
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.tensor(values, dtype=self.dtype, device=self.device)
 
-    def log_prob(self, points: np.ndarray, context: np.ndarray | None) -> Tensor:
+    def log_prob(
+        self, points: np.ndarray, context: np.ndarray | None, t: float | None = None
+    ) -> Tensor:
         def solve(x: Tensor, c: Tensor | None) -> Tensor:
-            return self.flow.log_prob(x, context=c)[:, None]
+            return self.flow.log_prob(x, t=t, context=c)[:, None]
 
         return self._over_rows(solve, 1, points, context)[:, 0]
 
-    def derivatives(self, points: np.ndarray, context: np.ndarray | None) -> Derivatives:
+    def derivatives(
+        self, points: np.ndarray, context: np.ndarray | None, t: float | None = None
+    ) -> Derivatives:
         def solve(x: Tensor, c: Tensor | None) -> Tensor:
-            d = self.flow.derivatives(x, context=c)
+            d = self.flow.derivatives(x, t=t, context=c)
             return torch.column_stack([d.log_prob, d.log_prob_laplacian, d.log_prob_dt, d.score])
 
         packed = self._over_rows(solve, 3 + points.shape[1], points, context)

@@ -14,6 +14,7 @@ from cnf.data.columns import Columns
 from cnf.data.files import atomic_write
 from cnf.errors import InputError
 from cnf.experiment.building import Architecture
+from cnf.experiment.initial import Base
 
 FORMAT = 1
 KIND = "cnf-toolkit run"
@@ -39,6 +40,7 @@ class Manifest(BaseModel):
     dtype: Literal["float32", "float64"]
     model: Architecture
     columns: Columns
+    base: Base | None = None
 
 
 def is_run(folder: Path) -> bool:

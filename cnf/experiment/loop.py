@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import torch
@@ -9,7 +11,8 @@ import torch
 from cnf.errors import InputError
 from cnf.experiment.budget import Budget, learning_rate_factor
 from cnf.experiment.progress import Report
-from cnf.experiment.validation import Validator, Verdict
+from cnf.experiment.soap import Soap
+from cnf.experiment.validation import Validator
 from cnf.flow.model import CNF
 from cnf.objectives.base import Objective
 from solvers import AdjointError, Solver, SolverError
@@ -23,10 +26,14 @@ _MOST_SKIPS_IN_A_ROW = 20
 _GRADIENT_NORM_LIMIT = 10.0
 # Validation comes this many times in a run, within these distances in steps.
 _VALIDATIONS, _CLOSEST_VALIDATIONS, _FARTHEST_VALIDATIONS = 20, 20, 250
+_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "adam": partial(torch.optim.Adam, fused=True),
+    "soap": Soap,
+}
 
 
 class Trainer:
-    """Runs Adam on `objective`, and leaves the best validated weights in `flow`."""
+    """Runs an optimiser on `objective`, and leaves the best validated weights in `flow`."""
 
     def __init__(
         self,
@@ -34,6 +41,7 @@ class Trainer:
         objective: Objective,
         budget: Budget,
         *,
+        optimizer: str,
         learning_rate: float,
         converged: Solver,
         generator: torch.Generator,
@@ -43,11 +51,11 @@ class Trainer:
         self.learning_rate, self.generator = learning_rate, generator
         self.add_solver_steps = add_solver_steps
         self.validator = Validator(flow, objective, converged)
-        self.optimizer = torch.optim.Adam(flow.parameters(), learning_rate, fused=True)
+        self.optimizer = _OPTIMIZERS[optimizer](flow.parameters(), learning_rate)
         self.step = self.skipped_steps = 0
         self.log: list[dict[str, float | None]] = []
         self.diagnosis = ""
-        self._skips_in_a_row = 0
+        self._skips_in_a_row, self._spent = 0, 0.0
         self._recent_losses: list[float] = []
         self._validated_step, self._validated_share = 0, 0.0
 
@@ -69,6 +77,7 @@ class Trainer:
         self._validate()
         report(0.0, "compiling" if self.flow.compiled else "")
         while (spent := self.budget.spent(self.step)) < 1:
+            self._spent = spent
             if self._validation_is_due(spent):
                 self._validate()
                 self._validated_share = spent
@@ -95,7 +104,7 @@ class Trainer:
         """Leave a clipped gradient in the parameters, or say why this batch has none."""
         self.optimizer.zero_grad()
         try:
-            loss = self.objective.loss(self.flow, self.generator)
+            loss = self.objective.loss(self.flow, self.generator, self._spent)
             loss.backward()
         except SolverError as error:
             return f"the solver failed ({type(error).__name__})"
@@ -133,16 +142,17 @@ class Trainer:
             }
         )
         self._recent_losses, self._validated_step = [], self.step
-        if self.add_solver_steps and steps and verdict.solver_gap > TOLERABLE_SOLVER_GAP:
-            self._refine_solver(steps, verdict)
+        gap = verdict.solver_gap / self.objective.nat(verdict.loss)
+        if self.add_solver_steps and steps and gap > TOLERABLE_SOLVER_GAP:
+            self._refine_solver(steps, gap)
 
-    def _refine_solver(self, steps: int, verdict: Verdict) -> None:
+    def _refine_solver(self, steps: int, gap: float) -> None:
         """On too coarse a grid, a flow learns the solver's error instead of the data.
 
         Once that has taken hold, it outruns any added steps, so training also goes back to the
         best weights and goes on more gently.
         """
-        runaway = verdict.solver_gap > _RUNAWAY_GAP and self.validator.best_step < self.step
+        runaway = gap > _RUNAWAY_GAP and self.validator.best_step < self.step
         finer = min(math.ceil(steps * (1.5 if runaway else 1.25)), _MOST_AUTOMATIC_STEPS)
         self.flow.solver = dataclasses.replace(self.flow.solver, steps=finer)
         if runaway:

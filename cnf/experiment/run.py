@@ -1,6 +1,5 @@
 """A saved run: its flow, its records, and its density on tables."""
 
-import copy
 import json
 import os
 from functools import cached_property
@@ -9,21 +8,20 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import safetensors.torch
 import torch
 import yaml
 from torch import Tensor
+from torch.distributions import Distribution
 
 from cnf.data.reading import read_table
 from cnf.data.table import Table
 from cnf.errors import InputError, listing, quoted
-from cnf.experiment import building
 from cnf.experiment import folder as layout
 from cnf.experiment.config_file import anchor_paths
 from cnf.experiment.density import RowDensity, report_failures, summarise
+from cnf.experiment.model import Model, read_model
 from cnf.flow.model import CNF
 from cnf.flow.results import Derivatives
-from cnf.flow.transforms import ColumnTransform
 
 
 class Run:
@@ -39,15 +37,21 @@ class Run:
     metrics: dict[str, Any]
     history: pd.DataFrame
     _manifest: layout.Manifest
-    _weights: building.Weights
+    _model: Model
 
     @classmethod
-    def open(cls, folder: str | os.PathLike[str], device: str | torch.device = "cpu") -> Self:
+    def open(
+        cls,
+        folder: str | os.PathLike[str],
+        device: str | torch.device = "cpu",
+        *,
+        base: Distribution | None = None,
+    ) -> Self:
         """Read a run folder of this release or any earlier one. Nothing in it is executed."""
         run = cls()
         run.folder = Path(folder).expanduser()
-        run._manifest, run._weights = _read_model(run.folder, device)
-        run.flow = run._flow_copy()
+        run._model = read_model(run.folder, device, base)
+        run._manifest, run.flow = run._model.manifest, run._model.flow()
         with layout.reading(run.folder / layout.CONFIG) as path:
             run.config = anchor_paths(dict(yaml.safe_load(path.read_bytes())), run.folder.resolve())
         with layout.reading(run.folder / layout.METRICS) as path:
@@ -71,23 +75,28 @@ class Run:
         tensor = RowDensity(self.flow).tensor
         return tensor(points), None if context is None else tensor(context)
 
-    def log_prob(self, table: Any) -> Tensor:
+    def log_prob(self, table: Any, *, t: float | None = None) -> Tensor:
         """Return each row's log-density: -inf outside the bounds, NaN if the solver fails."""
         table = read_table(table)
-        log_prob = self._density.log_prob(*self._arrays(table))
+        log_prob = self._density.log_prob(*self._arrays(table), self._time(t))
         report_failures(log_prob, table.source, table.row_name)
         return log_prob
 
-    def derivatives(self, table: Any) -> Derivatives:
+    def derivatives(self, table: Any, *, t: float | None = None) -> Derivatives:
         """Return each row's log-density with its derivatives, or NaN if the solver fails."""
         table = read_table(table)
-        derivatives = self._density.derivatives(*self._arrays(table))
+        derivatives = self._density.derivatives(*self._arrays(table), self._time(t))
         report_failures(derivatives.log_prob, table.source, table.row_name)
         return derivatives
 
     def evaluate(self, table: Any = None) -> dict[str, Any]:
-        """Return `mean_log_prob`, `standard_error` and `rows`, by default of the held-out rows."""
+        """Return `mean_log_prob`, `standard_error` and `rows`, by default of the held-out rows.
+
+        Without a table, a run that solves an equation gives the errors of its solution instead.
+        """
         if table is None:
+            if self.metrics.get("solution"):
+                return dict(self.metrics["solution"])
             for split in ("test", "validation"):
                 if self.metrics.get(split):
                     return {**self.metrics[split], "split": split}
@@ -105,7 +114,12 @@ class Run:
         return summarise(self.log_prob(table))
 
     def sample(
-        self, n: int, *, context: Any = None, generator: torch.Generator | None = None
+        self,
+        n: int,
+        *,
+        t: float | None = None,
+        context: Any = None,
+        generator: torch.Generator | None = None,
     ) -> pd.DataFrame:
         """Draw `n` rows; with a `context` table, `n` for each of its rows in turn."""
         if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 1:
@@ -121,7 +135,9 @@ class Run:
             None if context is None else self._manifest.columns.encode_context(read_table(context))
         )
         given = None if encoded is None else self._density.tensor(encoded)
-        points = self._density.flow.sample(int(n), context=given, generator=generator)
+        points = self._density.flow.sample(
+            int(n), t=self._time(t), context=given, generator=generator
+        )
         points = points if given is None else points.transpose(0, 1).flatten(0, 1)
         return pd.DataFrame(points.cpu().numpy(), columns=self.columns)
 
@@ -131,44 +147,27 @@ class Run:
 
     @cached_property
     def _density(self) -> RowDensity:
-        return RowDensity(_assemble(self._manifest, self._weights, "float64"))
+        return RowDensity(self._model.flow("float64"))
 
-    def _flow_copy(self) -> CNF:
-        return _assemble(self._manifest, self._weights, self._manifest.dtype)
+    def _time(self, t: float | None) -> float | None:
+        if t is not None and not 0 <= t <= self.flow.t1:
+            raise InputError(
+                f"The run spans the times 0 to {self.flow.t1:g}, not {t:g}; choose one."
+            )
+        return t
 
     def _arrays(self, table: Table) -> tuple[np.ndarray, np.ndarray | None]:
         return self._manifest.columns.points(table), self._manifest.columns.encode_context(table)
 
 
-def load(folder: str | os.PathLike[str], device: str | torch.device = "cpu") -> CNF:
-    """Return a run's flow, in the table's units, with a converged solver and the exact trace."""
-    manifest, weights = _read_model(Path(folder).expanduser(), device)
-    return _assemble(manifest, weights, manifest.dtype)
+def load(
+    folder: str | os.PathLike[str],
+    device: str | torch.device = "cpu",
+    *,
+    base: Distribution | None = None,
+) -> CNF:
+    """Return a run's flow, in the table's units, with a converged solver and the exact trace.
 
-
-def _read_model(
-    folder: Path, device: str | torch.device
-) -> tuple[layout.Manifest, building.Weights]:
-    manifest, device = layout.read_manifest(folder), building.find_device(device)
-    shape, columns = manifest.model, manifest.columns
-    with layout.reading(folder / layout.MANIFEST):
-        transform = ColumnTransform(
-            len(columns.names), **building.transform_options(shape, columns)
-        )
-        weights = building.Weights(building.build_blocks(shape, columns), transform).double()
-    with layout.reading(folder / layout.WEIGHTS) as path:
-        weights.load_state_dict(safetensors.torch.load(path.read_bytes()))
-    return manifest, weights.to(device)
-
-
-def _assemble(manifest: layout.Manifest, weights: building.Weights, dtype_name: str) -> CNF:
-    """Build on a copy, since casting to float32 would round the transform for good."""
-    own, dtype = copy.deepcopy(weights), getattr(torch, dtype_name)
-    flow = CNF(
-        list(own.blocks),
-        len(manifest.columns.names),
-        transform=own.transform,
-        t1=manifest.model.t1,
-        solver=building.converged_solver(dtype),
-    )
-    return flow.to(next(own.parameters()).device, dtype)
+    `base` is needed only by a run that starts from the user's own distribution.
+    """
+    return read_model(folder, device, base).flow()

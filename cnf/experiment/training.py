@@ -4,27 +4,25 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from cnf.errors import InputError, TrainingError, listing, notify, quoted
+from cnf.errors import TrainingError, notify
 from cnf.experiment import building, recording
 from cnf.experiment.budget import Budget
-from cnf.experiment.building import Architecture, Weights
-from cnf.experiment.config import Config, DataConfig, TrainConfig
+from cnf.experiment.config import Config, TrainConfig
 from cnf.experiment.config_file import ConfigSource, load_config
-from cnf.experiment.dataset import Dataset, load_dataset
 from cnf.experiment.destination import Destination
+from cnf.experiment.equation_task import EquationTask
 from cnf.experiment.figures import draw_figures
+from cnf.experiment.folder import METRICS, write_json
 from cnf.experiment.loop import TOLERABLE_SOLVER_GAP, Status, Trainer
+from cnf.experiment.model import Model, initial_model
 from cnf.experiment.progress import progress_bar
 from cnf.experiment.run import Run
+from cnf.experiment.table_task import TableTask
+from cnf.experiment.task import Task
 from cnf.flow.model import CNF
-from cnf.flow.transforms import ColumnTransform
-from cnf.objectives.likelihood import Likelihood, Rows
 
-_MOST_VALIDATION_ROWS = 2048
 # Runs shorter than these end before compiling has paid for itself.
 _COMPILE_FROM_STEPS, _COMPILE_FROM_SECONDS = 1500, 40
 
@@ -34,7 +32,8 @@ def train(
 ) -> Run:
     """Train the flow that a config describes, save it in `out`, and return the run.
 
-    `config` is a YAML file, or a dict whose `data.path` may be a data frame, an array or a tensor.
+    `config` is a YAML file, or a dict whose `data.path` may be a data frame, an array or a tensor,
+    and which may hold functions and a base distribution in place of references to them.
     Without `out`, the run gets a fresh folder under `runs/`. After Ctrl-C, the best weights so far
     are saved before the KeyboardInterrupt goes on.
     """
@@ -48,26 +47,25 @@ def run_training(
     budget = Budget(config.train.steps, config.train.seconds)
     config.device = str(building.find_device(config.device))
     config.train.compile = _compiling_pays(config.train)
-    data = config.data or DataConfig()
-    with Destination(out, name or data.toy or "run", overwrite=overwrite) as destination:
-        dataset = load_dataset(data, config.model.transform.bounds, config.seed)
-        dtype = _stored_dtype(config, dataset)
-        weights = _initial_weights(config, dataset)
-        trainer = _build_trainer(config, dataset, weights, budget)
+    toy = None if config.data is None else config.data.toy
+    with Destination(out, name or toy or "run", overwrite=overwrite) as destination:
+        task: Task = EquationTask(config) if config.data is None else TableTask(config, config.data)
+        model = initial_model(config, task.columns, task.transform, task.dtype)
+        trainer = _build_trainer(config, task, model, budget)
         with progress_bar("Training") as report:
             status = trainer.fit(report)
         if status != "finished" and trainer.validator.best_step == 0:
             raise _failure(status, trainer, "nothing had been learnt, so nothing was saved")
         folder = destination.publish(
-            lambda staged: recording.write_run(
-                staged, config, dataset, weights, dtype, trainer, status
-            ),
+            lambda staged: recording.write_run(staged, config, task, model, trainer, status),
             finished=status == "finished",
         )
     kept = f"the best weights so far are in {folder}"
     try:
-        recording.score_held_out(Run.open(folder, config.device), dataset)
-        run = Run.open(folder, config.device)
+        # Figures come from the very files that a user will load.
+        run = Run.open(folder, config.device, base=model.own_base)
+        run.metrics |= task.score(run)
+        write_json(folder / METRICS, run.metrics)
         if status == "finished":
             _notify_of_doubts(trainer)
             draw_figures(run)
@@ -84,73 +82,27 @@ def _compiling_pays(train: TrainConfig) -> bool:
     return enough_steps and (train.seconds is None or train.seconds >= _COMPILE_FROM_SECONDS)
 
 
-def _stored_dtype(config: Config, dataset: Dataset) -> str:
-    """Training sees standardised columns, but the saved flow takes them in their own units."""
-    if config.dtype == "float32" and (names := dataset.beyond_float32()):
-        notify(
-            f"float32 cannot hold column {listing(map(quoted, names))} faithfully, "
-            "so the saved flow works in float64."
-        )
-        return "float64"
-    return config.dtype
-
-
-def _initial_weights(config: Config, dataset: Dataset) -> Weights:
-    shape = Architecture.of(config.model)
-    blocks = building.build_blocks(shape, dataset.columns, config.seed)
-    points = torch.from_numpy(dataset.points[dataset.training])
-    try:
-        transform = ColumnTransform.fit(
-            points, **building.transform_options(shape, dataset.columns)
-        )
-    except ValueError as error:
-        raise InputError(f"In model.transform: {error}") from None
-    return Weights(blocks.to(config.device, getattr(torch, config.dtype)), transform)
-
-
-def _build_trainer(config: Config, dataset: Dataset, weights: Weights, budget: Budget) -> Trainer:
+def _build_trainer(config: Config, task: Task, model: Model, budget: Budget) -> Trainer:
     dtype = getattr(torch, config.dtype)
     flow = CNF(
-        list(weights.blocks),
-        len(dataset.columns.modelled),
+        list(model.weights.blocks),
+        len(task.columns.modelled),
+        base=model.base(),
         t1=config.model.t1,
         solver=building.build_solver(config.solver),
         trace=building.build_trace(config.trace),
         compile=config.train.compile is True,
     ).to(config.device, dtype)
-    validation = dataset.validation if len(dataset.validation) else dataset.training
-    objective = Likelihood(
-        _in_flow_space(dataset, dataset.training, weights.transform, config),
-        _in_flow_space(dataset, validation[:_MOST_VALIDATION_ROWS], weights.transform, config),
-        config.train.batch_size,
-        kinetic=config.objective.kinetic,
-        jacobian_norm=config.objective.jacobian_norm,
-    )
+    task.prepare(flow)
     return Trainer(
         flow,
-        objective,
+        task.objective,
         budget,
+        optimizer=config.train.optimizer,
         learning_rate=config.train.learning_rate,
         converged=building.converged_solver(dtype),
         generator=torch.Generator(config.device).manual_seed(config.seed),
         add_solver_steps=config.solver.steps == "auto",
-    )
-
-
-def _in_flow_space(
-    dataset: Dataset, rows: np.ndarray, transform: ColumnTransform, config: Config
-) -> Rows:
-    """Undo the transform once, in float64, so that no column's offset costs it any digits."""
-
-    def place(values: Tensor) -> Tensor:
-        return values.to(config.device, getattr(torch, config.dtype))
-
-    x, context = torch.from_numpy(dataset.points[rows]), dataset.context_at(rows)
-    z = transform.inv(x)
-    return Rows(
-        place(z),
-        None if context is None else place(torch.from_numpy(context)),
-        place(-transform.log_abs_det_jacobian(z, x).expand(len(x))),
     )
 
 
@@ -167,7 +119,7 @@ def _notify_of_doubts(trainer: Trainer) -> None:
     best_step = trainer.validator.best_step
     ends = (best_step, trainer.step)
     gap = max(row["solver_gap"] or 0.0 for row in trainer.log if row["step"] in ends)
-    if gap > 2 * TOLERABLE_SOLVER_GAP:
+    if gap > 2 * TOLERABLE_SOLVER_GAP * trainer.objective.nat(trainer.validator.best_loss):
         notify(
             f"The training solver's loss is {gap:.2g} from the converged one, so the flow may have "
             "learnt the solver's error; raise solver.steps, or tighten solver.rtol and solver.atol."

@@ -27,10 +27,11 @@ class Validator:
     def __init__(self, flow: CNF, objective: Objective, converged: Solver) -> None:
         self._objective, self._converged = objective, converged
         self._trained = flow
-        self._average = copy.deepcopy(flow).requires_grad_(False)
+        self._average = copy.deepcopy(flow, {id(flow.base): flow.base}).requires_grad_(False)
         self._average.compiled = False  # too few calls to repay compiling
         self._pairs = list(zip(self._average.parameters(), flow.parameters(), strict=True))
         self.best_loss, self.best_step = math.inf, 0
+        self._least_loss, self._least_error = math.inf, 0.0
         self._best_state = self._snapshot()
 
     @torch.no_grad()
@@ -43,9 +44,12 @@ class Validator:
     def judge(self, step: int) -> Verdict:
         converged, rough = self._losses(self._converged), self._losses(self._trained.solver)
         verdict = Verdict(float(converged.mean()), float((rough - converged).mean().abs()))
-        if verdict.loss < self.best_loss:
+        if verdict.loss < self._least_loss + self._objective.margin * self._least_error:
             self._best_state = self._snapshot()
             self.best_loss, self.best_step = verdict.loss, step
+        if verdict.loss < self._least_loss:
+            self._least_loss = verdict.loss
+            self._least_error = float(converged.std(correction=0)) / math.sqrt(len(converged))
         return verdict
 
     def restore_best(self) -> None:

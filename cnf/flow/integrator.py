@@ -1,8 +1,10 @@
 """Carrying a state through a flow's blocks of time."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from cnf.flow.compiled import CompiledSystem
 from cnf.flow.query import Query
 from cnf.flow.systems import State, System
 from solvers import Solution, Solver, solve
+from solvers.host import can_read
 
 
 @dataclass(frozen=True)
@@ -63,10 +66,31 @@ class Integrator:
             solution = self._solve(make_system, block, tensors, state, start, stop, within)
             state, found = solution.y, solution.saved
             if saved:
-                later = [t > start for t in times] if isinstance(times, list) else times > start
-                found = _choose(torch.as_tensor(later, device=state[0].device), found, saved)
+                found = _choose(_later(times, start, state[0]), found, saved)
             saved = found
         return saved
+
+    def walk(
+        self, make_system: Callable[[Route], System], state: State, query: Query, knots: Tensor
+    ) -> State:
+        """Return the states at rising times `(blocks, times)`, with fixed steps that land on them.
+
+        A block's steps are shared out between its times, and one more leads on to the next block.
+        """
+        assert self.solver.steps is not None
+        steps = math.ceil(self.solver.steps / knots.shape[1])
+        stepper = replace(self, solver=replace(self.solver, steps=steps))
+        state, saved = _swap_rows(state), []
+        # One read here spares each solve a check of its times, and each stage a product.
+        rows: Any = knots.tolist() if can_read(knots) else knots
+        for (block, start, stop), times in zip(self._spans(self.t1), rows, strict=True):
+            tensors = block.tensors(query.context)
+            for t0, t1 in pairwise([start, *times]):
+                state = stepper._solve(make_system, block, tensors, state, t0, t1).y
+                saved.append(state)
+            if block is not self.blocks[-1]:
+                state = stepper._solve(make_system, block, tensors, state, times[-1], stop).y
+        return tuple(map(torch.stack, zip(*saved, strict=True)))
 
     def evaluate(self, make_system: Callable[[Route], System], z: Tensor, query: Query) -> State:
         """Return a system's rate at points z, in the block that each sample's time falls in."""
@@ -123,6 +147,12 @@ def _rate(
 def _swap_rows(state: State) -> State:
     """Go between the systems' layout, rows first, and the solver's, batch first."""
     return tuple(part.transpose(0, 1) if part.ndim == 3 else part for part in state)
+
+
+def _later(times: list[float] | Tensor, start: float, like: Tensor) -> Tensor:
+    if isinstance(times, Tensor):
+        return times > start
+    return torch.stack([like.new_full((), t > start, dtype=torch.bool) for t in times])
 
 
 def _choose(condition: Tensor, new: State, old: State) -> State:

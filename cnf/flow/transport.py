@@ -5,6 +5,7 @@ With s the score and H the Hessian of log p at z(t), and phi(z) = s . f(z) + div
     d log p / dt = -div f        ds/dt = -grad phi        dH/dt = -H Df - Df' H - Hess phi
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -63,7 +64,10 @@ class HessianTransport:
 def transport(
     densities: Densities, query: Query, times: list[float] | Tensor, hessian: bool
 ) -> State:
-    """Return x, log p, the score and, if asked, the Hessian, each as `(batch, times, ...)`."""
+    """Return x, log p, the score and, if asked, the Hessian, each as `(batch, times, ...)`.
+
+    A matrix of times holds the knots of `Integrator.walk`.
+    """
     z, dim = query.x, query.x.shape[1]
     frame = Frame("pairs")
     if hessian:
@@ -79,7 +83,9 @@ def transport(
         )
         start = (z, log_prob, score)
     system = partial(HessianTransport, frame=frame) if hessian else ScoreTransport
-    saved = [part.transpose(0, 1) for part in densities.integrator.path(system, start, query, times)]
+    integrator = densities.integrator
+    follow: Callable = integrator.walk if getattr(times, "ndim", 1) == 2 else integrator.path
+    saved = [part.transpose(0, 1) for part in follow(system, start, query, times)]
     if densities.space is None:
         return tuple(saved)
     moved = _in_data_space(densities.space, *(part.flatten(0, 1) for part in saved))

@@ -23,6 +23,8 @@ class Rows(NamedTuple):
 class Likelihood:
     """The mean of -log p + kinetic * integral |f|^2 + jacobian_norm * integral |Df|^2."""
 
+    margin = 0.0
+
     def __init__(
         self,
         training: Rows,
@@ -37,7 +39,7 @@ class Likelihood:
         self.kinetic, self.jacobian_norm = kinetic, jacobian_norm
         self._queue = torch.empty(0, dtype=torch.long, device=training.x.device)
 
-    def loss(self, flow: CNF, generator: torch.Generator) -> Tensor:
+    def loss(self, flow: CNF, generator: torch.Generator, spent: float) -> Tensor:
         x, context, log_jacobian = self.training.take(self._next_batch(generator))
         regularize = self.kinetic > 0 or self.jacobian_norm > 0
         probe = None
@@ -54,6 +56,9 @@ class Likelihood:
     def validation_losses(self, flow: CNF) -> Tensor:
         x, context, log_jacobian = self.validation
         return -(flow.log_prob(x, context=context) + log_jacobian)
+
+    def nat(self, loss: float) -> float:
+        return 1.0
 
     def _next_batch(self, generator: torch.Generator) -> Tensor:
         """Deal from shuffled epochs laid end to end: batches of one size compile only once."""

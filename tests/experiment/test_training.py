@@ -192,9 +192,9 @@ def test_training_that_runs_away_with_the_solvers_error_goes_back(quick, monkeyp
     def runaway_at_step_forty(validator, step):
         return Verdict(loss=9.0, solver_gap=8.0) if step == 40 else judge(validator, step)
 
-    def loss(objective, flow, generator, original=Likelihood.loss):
+    def loss(objective, flow, generator, spent, original=Likelihood.loss):
         seen[len(seen)] = torch.nn.utils.parameters_to_vector(flow.parameters()).detach()
-        return original(objective, flow, generator)
+        return original(objective, flow, generator, spent)
 
     monkeypatch.setattr(Validator, "judge", runaway_at_step_forty)
     monkeypatch.setattr(Likelihood, "loss", loss)

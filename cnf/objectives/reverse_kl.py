@@ -1,0 +1,75 @@
+"""Fitting a flow to a density that is known only up to its normalising constant."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cnf.checks import shaped, whole_number
+from cnf.flow.model import CNF
+from cnf.objectives.covariance import pulls
+
+
+class Evidence(NamedTuple):
+    """What importance sampling from a flow says of the target."""
+
+    log_z: float
+    standard_error: float
+    effective_sample_size: float
+    samples: int
+
+
+class ReverseKL:
+    """KL(flow || target) - log Z, for `target(x)` an unnormalised log-density, one number a sample.
+
+    This loss does not notice a mode that the flow never visits. Raising `beta` from 0 to 1 while
+    training guards against that: the aim is then initial^(1 - beta) target^beta, where the initial
+    density is the flow's at t = 0.
+
+    >>> import cnf
+    >>> fit = cnf.ReverseKL(lambda x: -x.square().sum(-1) / 2)
+    >>> round(fit.evidence(cnf.CNF(lambda t, z: 0 * z, 1), 100).log_z, 4)
+    0.9189
+    """
+
+    def __init__(self, target: Callable[[Tensor], Tensor]) -> None:
+        if not callable(target):
+            raise TypeError(f"target must be a function of x, got {target!r}.")
+        self.target = target
+
+    def loss(
+        self, flow: CNF, n: int, *, beta: float = 1.0, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """Return the loss at n fresh samples, with a gradient that has no variance at the solution.
+
+        Unlike one through the samples' paths, it sees how mass is shared between separate modes,
+        and it needs no derivative of the target.
+        """
+        if not 0 <= beta <= 1:
+            raise ValueError(f"beta must lie in [0, 1], got {beta!r}.")
+        x = flow.sample(whole_number("n", n, least=2), generator=generator)
+        with torch.no_grad():
+            aim = self._log_target(x)
+            aim = flow.log_prob(x, t=0.0).lerp(aim, beta) if beta < 1 else aim
+        log_prob = flow.log_prob(x)
+        costs = log_prob.detach() - aim
+        return (costs + pulls(costs, log_prob)).mean()
+
+    def log_weights(self, flow: CNF, n: int, *, generator: torch.Generator | None = None) -> Tensor:
+        """Return log(target / flow) at n fresh samples, without gradients."""
+        with torch.no_grad():
+            x, log_prob = flow.rsample_and_log_prob(n, generator=generator)
+            return self._log_target(x) - log_prob
+
+    def evidence(self, flow: CNF, n: int, *, generator: torch.Generator | None = None) -> Evidence:
+        """Estimate log Z from n samples. A mode that the flow misses is missing from it too."""
+        log_weights = self.log_weights(flow, whole_number("n", n, least=2), generator=generator)
+        log_weights = log_weights.cpu().double()
+        log_z = float(log_weights.logsumexp(0)) - math.log(n)
+        weights = (log_weights - log_z).exp()
+        return Evidence(log_z, float(weights.std()) / n**0.5, n / float(weights.square().mean()), n)
+
+    def _log_target(self, x: Tensor) -> Tensor:
+        return shaped("The target", self.target(x), (len(x),), (len(x), 1)).reshape(len(x))
