@@ -1,4 +1,4 @@
-"""Fields, transforms, solvers and estimators from their descriptions."""
+"""Fields, transforms, solvers, estimators and optimisers from their descriptions."""
 
 from itertools import pairwise
 from typing import Any, Literal
@@ -9,7 +9,8 @@ from torch import nn
 
 from cnf.data.columns import Columns
 from cnf.errors import InputError
-from cnf.experiment.config import ModelConfig, SolverConfig, TraceConfig
+from cnf.experiment.config import ModelConfig, SolverConfig, TraceConfig, TrainConfig
+from cnf.experiment.soap import Soap
 from cnf.fields.mlp import MLP
 from cnf.flow.estimators import Hutchinson, HutchPlusPlus
 from cnf.flow.transforms import ColumnTransform
@@ -76,6 +77,13 @@ def build_solver(config: SolverConfig) -> Solver:
         return Solver(**options)
     except ValueError as error:
         raise InputError(f"In the config's solver section: {error}") from None
+
+
+def build_optimizer(config: TrainConfig, flow: nn.Module) -> torch.optim.Optimizer:
+    if config.optimizer == "soap":
+        return Soap(flow.parameters(), config.learning_rate, config.momentum)
+    betas = (config.momentum, 0.999)
+    return torch.optim.Adam(flow.parameters(), config.learning_rate, betas, fused=True)
 
 
 def converged_solver(dtype: torch.dtype) -> Solver:

@@ -171,6 +171,7 @@ class TrainConfig(Section):
     batch_size: Count = 256
     optimizer: Annotated[str, choice(["adam", "soap"])] = "adam"
     learning_rate: Positive = 3e-3
+    momentum: Share = 0.9
     evaluation_samples: Annotated[Count, Field(ge=16)] = 8192
     compile: Annotated[bool | Literal["auto"], or_auto("true or false")] = "auto"
 
@@ -219,4 +220,6 @@ class Config(Section):
         for section, defaults in ((self.model, _EQUATION_MODEL), (self.train, _EQUATION_TRAINING)):
             for key in defaults.keys() - section.model_fields_set:
                 setattr(section, key, copy.copy(defaults[key]))
+        if self.objective.stationary and "momentum" not in self.train.model_fields_set:
+            self.train.momentum = 0.25  # With more, a drift that circulates makes training orbit.
         return self

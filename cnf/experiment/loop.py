@@ -2,8 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
-from functools import partial
 from typing import Literal
 
 import torch
@@ -11,7 +9,6 @@ import torch
 from cnf.errors import InputError
 from cnf.experiment.budget import Budget, learning_rate_factor
 from cnf.experiment.progress import Report
-from cnf.experiment.soap import Soap
 from cnf.experiment.validation import Validator
 from cnf.flow.model import CNF
 from cnf.objectives.base import Objective
@@ -26,10 +23,6 @@ _MOST_SKIPS_IN_A_ROW = 20
 _GRADIENT_NORM_LIMIT = 10.0
 # Validation comes this many times in a run, within these distances in steps.
 _VALIDATIONS, _CLOSEST_VALIDATIONS, _FARTHEST_VALIDATIONS = 20, 20, 250
-_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    "adam": partial(torch.optim.Adam, fused=True),
-    "soap": Soap,
-}
 
 
 class Trainer:
@@ -41,7 +34,7 @@ class Trainer:
         objective: Objective,
         budget: Budget,
         *,
-        optimizer: str,
+        optimizer: torch.optim.Optimizer,
         learning_rate: float,
         converged: Solver,
         generator: torch.Generator,
@@ -51,7 +44,7 @@ class Trainer:
         self.learning_rate, self.generator = learning_rate, generator
         self.add_solver_steps = add_solver_steps
         self.validator = Validator(flow, objective, converged)
-        self.optimizer = _OPTIMIZERS[optimizer](flow.parameters(), learning_rate)
+        self.optimizer = optimizer
         self.step = self.skipped_steps = 0
         self.log: list[dict[str, float | None]] = []
         self.diagnosis = ""

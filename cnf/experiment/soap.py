@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_MOMENTUM, _MEMORY = 0.9, 0.95
+# A short memory lets the steps keep their size while the gradients fall by orders of magnitude.
+_MEMORY = 0.95
 _REFRESH_EVERY = 20
 _LONGEST_SIDE = 256  # A longer side keeps its own axes: its eigenvectors would cost too much.
 
 
 class Soap(torch.optim.Optimizer):
-    def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
-        super().__init__(parameters, {"lr": lr})
+    def __init__(self, parameters: Iterable[Tensor], lr: float, momentum: float = 0.9) -> None:
+        super().__init__(parameters, {"lr": lr, "momentum": momentum})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -25,11 +26,11 @@ class Soap(torch.optim.Optimizer):
             for weight in group["params"]:
                 if weight.grad is not None:
                     gradient = weight.grad.reshape(len(weight) if weight.ndim else 1, -1)
-                    update = _update(self.state[weight], gradient)
+                    update = _update(self.state[weight], gradient, group["momentum"])
                     weight.add_(update.reshape(weight.shape), alpha=-group["lr"])
 
 
-def _update(state: dict[str, Any], gradient: Tensor) -> Tensor:
+def _update(state: dict[str, Any], gradient: Tensor, momentum: float) -> Tensor:
     if not state:
         sides = [side for side in (0, 1) if 1 < gradient.shape[side] <= _LONGEST_SIDE]
         state["statistics"] = {s: gradient.new_zeros([gradient.shape[s]] * 2) for s in sides}
@@ -37,9 +38,9 @@ def _update(state: dict[str, Any], gradient: Tensor) -> Tensor:
         state["square"] = torch.zeros_like(gradient)
     state["step"] = step = state["step"] + 1
     rotated = _rotate(gradient, state["bases"])
-    state["mean"].lerp_(rotated, 1 - _MOMENTUM)
+    state["mean"].lerp_(rotated, 1 - momentum)
     state["square"].lerp_(rotated.square(), 1 - _MEMORY)
-    correction = (1 - _MEMORY**step) ** 0.5 / (1 - _MOMENTUM**step)
+    correction = (1 - _MEMORY**step) ** 0.5 / (1 - momentum**step)
     scaled = state["mean"] / (state["square"].sqrt() + 1e-12)
     update = _rotate(scaled.mul_(correction), state["bases"], back=True)
     for side, statistic in state["statistics"].items():

@@ -98,7 +98,7 @@ def _build_trainer(config: Config, task: Task, model: Model, budget: Budget) -> 
         flow,
         task.objective,
         budget,
-        optimizer=config.train.optimizer,
+        optimizer=building.build_optimizer(config.train, flow),
         learning_rate=config.train.learning_rate,
         converged=building.converged_solver(dtype),
         generator=torch.Generator(config.device).manual_seed(config.seed),

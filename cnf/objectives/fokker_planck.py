@@ -34,7 +34,8 @@ class FokkerPlanck:
     The loss is `matching_weight` |f - (b - D s - u)|^2 + `residual_weight` residual^2 at the flow's
     own samples, with s the score. The default is the first term alone, which works in high
     dimension. A stationary density has no velocity to match; there that term has the squared
-    residual as its value, and a gradient that moves p as the equation itself would.
+    residual as its value, and a gradient that moves p as the equation itself would. If the drift
+    circulates, descend that with little momentum.
 
     With `directions=k`, the residual's Laplacian is estimated from two independent sets of k
     random directions. With `robust`, exact errors above the batch's mean count linearly, so that a

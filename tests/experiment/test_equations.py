@@ -73,21 +73,19 @@ def physics():
 
 
 @pytest.mark.parametrize(
-    ("name", "steps", "figure", "untrained", "limit"),
+    ("name", "figure", "limit"),
     [
-        ("double_well", 60, "kl", 0.6, 0.05),
-        ("ornstein_uhlenbeck", 60, "kl", 4, 0.1),
-        ("ornstein_uhlenbeck_100", 60, "kl", 40, 4),
-        ("quartic", 60, "energy_error", 2.4, 0.02),
-        ("hooke", 60, "energy_error", 0.06, 0.03),
-        ("mixture_target", 60, "log_z_error", 1, 0.3),
+        ("double_well", "kl", 0.05),
+        ("ornstein_uhlenbeck", "kl", 0.1),
+        ("ornstein_uhlenbeck_100", "kl", 4),
+        ("quartic", "energy_error", 0.02),
+        ("hooke", "energy_error", 0.03),
+        ("mixture_target", "log_z_error", 0.3),
     ],
 )
 @pytest.mark.filterwarnings("ignore::cnf.errors.Notice")
-def test_a_short_version_of_each_config_approaches_its_answer(
-    name, steps, figure, untrained, limit
-):
-    short = [f"train.steps={steps}", "train.batch_size=128", "train.compile=false"]
+def test_a_short_version_of_each_config_approaches_its_answer(name, figure, limit):
+    short = ["train.steps=80", "train.batch_size=128", "train.compile=false"]
     assert command("train", CONFIGS / f"{name}.yaml", *short, "train.evaluation_samples=1024") == 0
     run = cnf.Run.open(f"runs/{name}")
     assert abs(run.evaluate()[figure]) < limit
@@ -177,6 +175,13 @@ class TestInPython:
         x = torch.tensor([[1.0], [3.0], [5.0]])
         expected = torch.distributions.Gamma(3.0, 1.0).log_prob(x[:, 0])
         torch.testing.assert_close(cnf.train(config).flow.log_prob(x), expected, atol=0.05, rtol=0)
+
+    def test_a_stationary_density_under_a_drift_that_circulates(self):
+        drift = {"kind": "ornstein_uhlenbeck", "last_rate": 2, "rotation": 2, "centre": 1}
+        config = quick(relaxing(drift, stationary=True), dim=3, time_degree=1)
+        config["train"] |= {"steps": 200, "batch_size": 128, "evaluation_samples": 512}
+        config["solver"]["method"] = "rk4"
+        assert cnf.train(config).evaluate()["kl"] < 5e-3
 
 
 @pytest.mark.parametrize(
