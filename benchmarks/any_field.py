@@ -1,6 +1,6 @@
 """Time Laplacians of users' own networks beside nested autograd.
 
-python -m benchmarks.any_field [--cases function,residual] [--jobs value,train]
+python -m benchmarks.any_field [--cases function,residual]
 """
 
 import argparse
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import cnf
 from benchmarks import networks
-from benchmarks.baseline import best_times, nested_laplacian, nested_log_prob, require_agreement
+from benchmarks.baseline import HEADER, compare, nested_laplacian, nested_log_prob
 
 STEPS = 2
 
@@ -47,31 +47,14 @@ def contenders(case: str) -> tuple[nn.Module, Callable[[], Tensor], Callable[[],
     )
 
 
-def run(job: str, module: nn.Module, laplacians: Callable[[], Tensor]) -> Tensor:
-    with torch.set_grad_enabled(job == "train"):
-        result = laplacians()
-    if job == "value":
-        return result
-    return torch.autograd.grad(
-        result.square().mean(), list(module.parameters()), allow_unused=True
-    )[0]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", default=",".join(["function", *FIELDS]))
-    parser.add_argument("--jobs", default="value,train")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "Jets")
-    print("| Case | Job | Toolkit, ms | Nested autograd, ms | Speed-up |\n" + "| --- " * 5 + "|")
+    print(HEADER)
     for case in options.cases.split(","):
-        module, *both = contenders(case)
-        for job in options.jobs.split(","):
-            calls = [partial(run, job, module, laplacians) for laplacians in both]
-            require_agreement(case, calls[0](), calls[1]())
-            ours, theirs = best_times(*calls)
-            row = f"{case} | {job} | {ours * 1e3:.0f} | {theirs * 1e3:.0f} | {theirs / ours:.1f}"
-            print(f"| {row} |", flush=True)
+        compare(case, *contenders(case))
 
 
 if __name__ == "__main__":

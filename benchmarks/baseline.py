@@ -3,10 +3,13 @@
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchdiffeq import odeint
+
+HEADER = "| Case | Job | Toolkit, ms | Nested autograd, ms | Speed-up |\n" + "| --- " * 5 + "|"
 
 
 def diagonal(y: Tensor, x: Tensor, *, create_graph: bool) -> Tensor:
@@ -50,6 +53,21 @@ def best_times(*jobs: Callable[[], object]) -> list[float]:
     return [min(times) for times in zip(*rounds, strict=True)]
 
 
-def require_agreement(name: str, found: Tensor, expected: Tensor) -> None:
-    if not (found - expected).norm() <= 2e-3 * expected.norm():
-        raise SystemExit(f"The toolkit and nested autograd disagree on {name}.")
+def compare(case: str, module: nn.Module, *contenders: Callable[[], Tensor]) -> None:
+    """Print rows for the toolkit's Laplacians and nested autograd's, if they agree."""
+
+    def value(laplacians: Callable[[], Tensor]) -> Tensor:
+        with torch.no_grad():
+            return laplacians()
+
+    def train(laplacians: Callable[[], Tensor]) -> Tensor:
+        loss = laplacians().square().mean()
+        return torch.autograd.grad(loss, list(module.parameters()), allow_unused=True)[0]
+
+    for job in (value, train):
+        found, expected = map(job, contenders)
+        if not (found - expected).norm() <= 2e-3 * expected.norm():
+            raise SystemExit(f"The toolkit and nested autograd disagree on {case}, {job.__name__}.")
+        ours, theirs = best_times(*(partial(job, each) for each in contenders))
+        times = f"{ours * 1e3:.0f} | {theirs * 1e3:.0f} | {theirs / ours:.1f}"
+        print(f"| {case} | {job.__name__} | {times} |", flush=True)

@@ -10,7 +10,14 @@ import pytest
 from cnf.calculus.rules import RULES
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", "docs/flows.md", "docs/calculus.md", "docs/method.md", "docs/solvers.md"]
+PAGES = [
+    "README.md",
+    "docs/flows.md",
+    "docs/calculus.md",
+    "docs/method.md",
+    "docs/solvers.md",
+    "docs/equations.md",
+]
 MODULES = sorted(
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
     for package in ("cnf", "solvers")
@@ -34,7 +41,7 @@ def _leaving_no_trace(tmp_path, monkeypatch):
 def test_a_pages_examples_run_in_order(page):
     text, names = (ROOT / page).read_text(encoding="utf-8"), {"__name__": "example"}
     blocks = list(re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
-    assert blocks or page == "README.md"
+    assert blocks
     for block in blocks:
         lines_above = "\n" * text.count("\n", 0, block.start(1))  # for the traceback's sake
         exec(compile(lines_above + block[1], str(ROOT / page), "exec"), names)

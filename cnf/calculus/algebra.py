@@ -48,11 +48,6 @@ def bilinear(fn: Callable[[Tensor, Tensor], Tensor], u: Value, v: Value) -> Valu
     return Jet(bilinear(fn, u0, v0), one_sided(u1, v1), _sum(one_sided(u2, v2), cross), frame)
 
 
-def matmul(u: Value, matrix: Tensor) -> Value:
-    """Return `u @ matrix` for a constant matrix or vector."""
-    return linear_map(lambda part: part @ matrix, u, broadcasts=True)
-
-
 def total(u: Value, dim: int = -1) -> Value:
     """Sum over an axis, counted from the end."""
     return linear_map(lambda part: part.sum(dim), u, broadcasts=True)

@@ -25,6 +25,7 @@ from cnf.flow.densities import Densities
 from cnf.flow.integrator import Integrator
 from cnf.flow.query import Query
 from cnf.flow.systems import State
+from cnf.flow.transport import transport
 from solvers import NonFiniteError, SolverError
 
 if TYPE_CHECKING:
@@ -90,6 +91,15 @@ class Call:
         if self.general:
             require_defined(results[0], results[frame.order].T)
         return results
+
+    def transport(self, times: list[float] | Tensor, hessian: bool) -> State:
+        """Return `transport` for the whole query."""
+        self.require_smooth()
+        dim = self.query.x.shape[1]
+        return self.run(
+            lambda densities, chunk, _: transport(densities, chunk, times, hessian),
+            rows=(dim + 1) * (dim + 2) // 2 if hessian else 2,
+        )
 
     def warn_of_kinks(self) -> None:
         if self.kinks:

@@ -12,7 +12,6 @@ from cnf.flow.call import Call
 from cnf.flow.model import CNF
 from cnf.flow.query import Query
 from cnf.flow.systems import Density
-from cnf.flow.transport import transport
 
 
 class Samples(NamedTuple):
@@ -53,12 +52,7 @@ def samples_at(
     saved: list[float] | Tensor = [flow.t1]
     if times is not None:
         saved = times.flatten() if flow.solver.steps is None else times
-    call, dim = Call(flow, query, divergence=True), query.x.shape[1]
-    call.require_smooth()
-    x, _, *derivatives = call.run(
-        lambda densities, chunk, _: transport(densities, chunk, saved, hessian),
-        rows=(dim + 1) * (dim + 2) // 2 if hessian else 2,
-    )
+    x, _, *derivatives = Call(flow, query, divergence=True).transport(saved, hessian)
     t = x.new_full((n,), flow.t1) if times is None else times.flatten().repeat(n)
     return Samples(t[:, None], *(part.flatten(0, 1) for part in (x, *derivatives)))
 

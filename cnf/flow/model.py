@@ -26,7 +26,6 @@ from cnf.flow.placement import moved, picklable, tensors_in
 from cnf.flow.query import Query, checked_context, checked_times
 from cnf.flow.results import Derivatives, TrainingPass, Transport
 from cnf.flow.systems import State
-from cnf.flow.transport import transport
 from solvers import Solver
 
 Time = float | Tensor | None
@@ -295,12 +294,7 @@ class CNF(nn.Module):
         """
         query = self._query(z, None, context)
         saved, dim = checked_times(times, self.t1, query.x), query.x.shape[1]
-        call = Call(self, query, divergence=True)
-        call.require_smooth()
-        x, log_prob, score, *second = call.run(
-            lambda densities, chunk, _: transport(densities, chunk, saved, hessian),
-            rows=(dim + 1) * (dim + 2) // 2 if hessian else 2,
-        )
+        x, log_prob, score, *second = Call(self, query, divergence=True).transport(saved, hessian)
 
         def time_first(part: Tensor, *shape: int) -> Tensor:
             return part.transpose(0, 1).reshape((len(saved), *query.lead, *shape))
