@@ -17,14 +17,14 @@ from cnf.calculus.jet import Jet, Value, linear_map
 from cnf.fields.mlp import chebyshev, shifts_and_gates
 from cnf.fields.route import CONTEXT, Pullback, Tensors
 
-_THIN = 4
+_THIN = 4  # Compiled products with a side this short are written elementwise.
 
 
 @dataclass(frozen=True)
 class ClosedForm:
     """The route of a perceptron. It holds no tensor, so equal networks share compiled code.
 
-    Its tensors are `weight{i}` and, where the network has them, `bias{i}`, `coupling`, `time` and
+    Its tensors are `weight{i}` and, where the network has them, `bias{i}`, the `couplings`, `time` and
     `CONTEXT` (the two shares of the conditioning), `affine`, `affine_bias` and `affine_trace`.
     """
 
@@ -99,21 +99,31 @@ class ClosedForm:
             return total(_linear(slopes[0], tensors["coupling"]))
         if depth == 2:
             return total(multiply(slopes[1], _linear(slopes[0], tensors["coupling"])))
-        # Row j of `columns` is the derivative of a layer's outputs in z_j.
-        columns = tensors["weight0"].T.contiguous()
-        for index, slope in enumerate(slopes[:-1]):
-            slope = reshape(slope, (slope.shape[0], 1, slope.shape[1]))
-            columns = _linear(multiply(slope, columns), tensors[f"weight{index + 1}"])
-        return total(multiply(slopes[-1], total(multiply(columns, tensors[f"weight{depth}"]), -2)))
+        # Both halves are (batch, dim, width): the derivatives in z_j of the last but one hidden
+        # layer's inputs, and those of f_j in its outputs.
+        batch, dim = slopes[0].shape[0], tensors["weight0"].shape[1]
+        below, above = [
+            reshape(_linear(slope, tensors[name]), (batch, dim, len(tensors[name]) // dim))
+            for slope, name in ((slopes[0], "below"), (slopes[-1], "above"))
+        ]
+        for index in range(1, depth - 2):
+            slope = reshape(slopes[index], (batch, 1, slopes[index].shape[1]))
+            below = _linear(multiply(slope, below), tensors[f"weight{index + 1}"])
+        return total(multiply(slopes[-2], total(multiply(below, above), -2)))
 
 
-def coupling(weights: list[Tensor]) -> Tensor | None:
-    """Return the part of a shallow network's divergence that depends on its weights alone."""
+def couplings(weights: list[Tensor]) -> dict[str, Tensor]:
+    """Return the parts of a network's divergence that depend on its weights alone."""
+    if len(weights) == 1:
+        return {}
     if len(weights) == 2:
-        return (weights[0].T * weights[1]).sum(0, keepdim=True)
+        return {"coupling": (weights[0].T * weights[1]).sum(0, keepdim=True)}
     if len(weights) == 3:
-        return weights[1] * (weights[0] @ weights[2]).T
-    return None
+        return {"coupling": weights[1] * (weights[0] @ weights[2]).T}
+    return {
+        "below": (weights[0].T[:, None] * weights[1]).flatten(0, 1),
+        "above": (weights[-1][:, None] * weights[-2].T).flatten(0, 1),
+    }
 
 
 @dataclass(frozen=True)

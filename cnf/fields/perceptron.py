@@ -10,7 +10,7 @@ from torch.nn.modules import module as torch_module
 
 from cnf.calculus.elementwise import Series
 from cnf.fields.activations import series_of
-from cnf.fields.closed_form import ClosedForm, coupling
+from cnf.fields.closed_form import ClosedForm, couplings
 from cnf.fields.mlp import MLP
 from cnf.fields.route import CONTEXT, Block, Tensors
 
@@ -48,7 +48,7 @@ def closed_form_block(field: MLP | nn.Sequential, dim: int, *, divergence: bool)
             f"The field maps {weights[0].shape[1]} numbers to {weights[-1].shape[0]}, but the flow "
             f"has dim={dim}; give the field that many inputs and outputs."
         )
-    shared: dict[str, Tensor | None] = {"coupling": coupling(weights) if divergence else None}
+    shared: dict[str, Tensor | None] = {**couplings(weights)} if divergence else {}
     for index, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
         shared |= {f"weight{index}": weight, f"bias{index}": bias}
     width = max(len(weight) for weight in weights) * (dim if divergence and len(weights) > 3 else 1)

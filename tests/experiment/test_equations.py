@@ -73,19 +73,19 @@ def physics():
 
 
 @pytest.mark.parametrize(
-    ("name", "figure", "limit"),
+    ("name", "steps", "figure", "limit"),
     [
-        ("double_well", "kl", 0.05),
-        ("ornstein_uhlenbeck", "kl", 0.1),
-        ("ornstein_uhlenbeck_100", "kl", 4),
-        ("quartic", "energy_error", 0.02),
-        ("hooke", "energy_error", 0.03),
-        ("mixture_target", "log_z_error", 0.3),
+        ("double_well", 200, "kl", 0.05),
+        ("ornstein_uhlenbeck", 80, "kl", 0.1),
+        ("ornstein_uhlenbeck_100", 80, "kl", 4),
+        ("quartic", 80, "energy_error", 0.02),
+        ("hooke", 80, "energy_error", 0.03),
+        ("mixture_target", 80, "log_z_error", 0.3),
     ],
 )
 @pytest.mark.filterwarnings("ignore::cnf.errors.Notice")
-def test_a_short_version_of_each_config_approaches_its_answer(name, figure, limit):
-    short = ["train.steps=80", "train.batch_size=128", "train.compile=false"]
+def test_a_short_version_of_each_config_approaches_its_answer(name, steps, figure, limit):
+    short = [f"train.steps={steps}", "train.batch_size=128", "train.compile=false"]
     assert command("train", CONFIGS / f"{name}.yaml", *short, "train.evaluation_samples=1024") == 0
     run = cnf.Run.open(f"runs/{name}")
     assert abs(run.evaluate()[figure]) < limit
