@@ -24,8 +24,9 @@ _THIN = 4  # Compiled products with a side this short are written elementwise.
 class ClosedForm:
     """The route of a perceptron. It holds no tensor, so equal networks share compiled code.
 
-    Its tensors are `weight{i}` and, where the network has them, `bias{i}`, the `couplings`, `time` and
-    `CONTEXT` (the two shares of the conditioning), `affine`, `affine_bias` and `affine_trace`.
+    Its tensors are `weight{i}` and, where the network has them, `bias{i}`, the `couplings`,
+    `time` and `CONTEXT` (the two shares of the conditioning), `affine`, `affine_bias` and
+    `affine_trace`.
     """
 
     activations: tuple[Series, ...]
