@@ -217,3 +217,11 @@ def test_a_fault_is_named_before_training_starts(physics, config, message):
     with pytest.raises(InputError, match=message):
         cnf.train(config, out="run")
     assert not Path("run").exists()
+
+
+def test_an_equations_run_of_format_1_opens_with_its_chain_of_bases():
+    run = cnf.Run.open(Path(__file__).parents[1] / "fixtures" / "format-1-equation")
+    x = torch.tensor([[-1.0], [0.5]])
+    assert run.log_prob(x).tolist() == pytest.approx([-0.542879, -1.905735], abs=1e-5)
+    assert run.log_prob(x, t=0.5).tolist() == pytest.approx([-0.27164, -0.99938], abs=1e-5)
+    assert run.evaluate()["mean_square_residual"] == pytest.approx(5.261247)
