@@ -1,9 +1,10 @@
 """What happened to jets on their way, for callers that then take a closer look."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Literal
+
+from cnf.calculus.scopes import setting
 
 Event = Literal["detach", "autodiff"]
 """A jet was detached; or derivatives came from autodiff, as those of every kink do."""
@@ -11,15 +12,9 @@ Event = Literal["detach", "autodiff"]
 _events: ContextVar[set[Event] | None] = ContextVar("events", default=None)
 
 
-@contextmanager
-def noticing() -> Iterator[set[Event]]:
+def noticing() -> AbstractContextManager[set[Event]]:
     """Collect the events of this scope, less those of any such scope within it."""
-    events: set[Event] = set()
-    token = _events.set(events)
-    try:
-        yield events
-    finally:
-        _events.reset(token)
+    return setting(_events, set())
 
 
 def report(event: Event) -> None:

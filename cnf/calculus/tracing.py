@@ -2,8 +2,8 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from copy import copy
 from typing import Any
@@ -21,6 +21,7 @@ from cnf.calculus.jet import Jet, Value, plain
 from cnf.calculus.rules import RULES
 from cnf.calculus.rules.pointwise import by_autograd
 from cnf.calculus.rules.table import mark_aliased, with_torch_keywords
+from cnf.calculus.scopes import setting
 from cnf.calculus.spelling import spelt_out
 from solvers import SolverError
 
@@ -87,25 +88,14 @@ def trace(fn: Callable[[Value], Sequence[Value]], x: Jet) -> Sequence[Value] | N
         return None
 
 
-@contextmanager
-def quietly() -> Iterator[None]:
+def quietly() -> AbstractContextManager[bool]:
     """Do not announce fallbacks, for work that is too small for its speed to matter."""
-    token = _quiet.set(True)
-    try:
-        yield
-    finally:
-        _quiet.reset(token)
+    return setting(_quiet, True)
 
 
-@contextmanager
-def tally() -> Iterator[Counter[str]]:
+def tally() -> AbstractContextManager[Counter[str]]:
     """Count how many numbers take their derivatives `"by rule"`, and how many `"by autodiff"`."""
-    counts: Counter[str] = Counter()
-    token = _tally.set(counts)
-    try:
-        yield counts
-    finally:
-        _tally.reset(token)
+    return setting(_tally, Counter())
 
 
 def dispatch(op: Callable, args: tuple, kwargs: dict) -> Any:

@@ -91,7 +91,7 @@ class FokkerPlanck:
         return query.scalars(self._exact_residual(flow, query))
 
     def loss(self, flow: CNF, n: int, *, generator: torch.Generator | None = None) -> Tensor:
-        """Return the loss at n fresh samples, with its gradient through the samples too."""
+        """Return the loss at n fresh samples."""
         return self.losses(flow, n, generator=generator).mean()
 
     def losses(self, flow: CNF, n: int, *, generator: torch.Generator | None = None) -> Tensor:

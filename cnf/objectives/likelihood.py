@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cnf.flow.estimators import Hutchinson
 from cnf.flow.model import CNF
 
 
@@ -44,7 +45,7 @@ class Likelihood:
         regularize = self.kinetic > 0 or self.jacobian_norm > 0
         probe = None
         if regularize and flow.trace == "exact":  # the exact norm would cost d times more
-            probe = torch.empty_like(x).bernoulli_(0.5, generator=generator) * 2 - 1
+            probe = Hutchinson().draw(x, generator)
         log_prob, kinetic, jacobian_norm = flow(
             x, context=context, probe=probe, regularize=regularize, generator=generator
         )
