@@ -9,8 +9,9 @@ from torch import nn
 
 from cnf.data.columns import Columns
 from cnf.errors import InputError
-from cnf.experiment.config import ModelConfig, SolverConfig, TraceConfig, TrainConfig
+from cnf.experiment.config import ModelConfig, SolverConfig, TraceConfig
 from cnf.experiment.soap import Soap
+from cnf.experiment.train_config import TrainConfig
 from cnf.fields.mlp import MLP
 from cnf.flow.estimators import Hutchinson, HutchPlusPlus
 from cnf.flow.transforms import ColumnTransform

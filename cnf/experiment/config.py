@@ -7,75 +7,27 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from cnf.data.dialect import TableFormat, decimal_named, separator_named
-from cnf.data.toys import TOYS
 from cnf.errors import quoted
+from cnf.experiment.data_config import DataConfig
 from cnf.experiment.objective_config import BaseConfig, ObjectiveConfig
 from cnf.experiment.sections import Section
+from cnf.experiment.train_config import TrainConfig
 from cnf.experiment.values import (
     Count,
     Names,
     Number,
     Positive,
-    Share,
     Whole,
     Widths,
     choice,
     or_auto,
 )
 
-DEFAULT_STEPS = 2000
-DEFAULT_TOY_ROWS = 20_000
 _ACTIVATIONS = ("silu", "tanh", "softplus", "gelu", "sigmoid", "sine")
 _FIXED_STEP_METHODS = ("euler", "midpoint", "rk4")
 # The defaults that differ when an equation takes the place of data.
 _EQUATION_MODEL: dict[str, Any] = {"hidden": [32, 32], "time_degree": 4, "affine": True}
 _EQUATION_TRAINING: dict[str, Any] = {"optimizer": "soap", "learning_rate": 2e-2}
-
-
-class DataConfig(Section):
-    shorthand = "path"
-
-    path: Any = None  # or, in Python, the table itself
-    toy: Annotated[str, choice(TOYS)] | None = None
-    rows: Annotated[Count, Field(le=10**8)] | None = None
-    drop: Names = []
-    context: Names = []
-    validation: Share = 0.1
-    test: Share = 0.1
-    separator: str | None = None
-    decimal: str | None = None
-    header: bool | None = None
-    skip_lines: Annotated[Whole, Field(ge=0, le=10**9)] = 0
-    encoding: str | None = None
-
-    @field_validator("separator")
-    @classmethod
-    def _separator(cls, value: str | None) -> str | None:
-        return None if value is None else separator_named(value)
-
-    @field_validator("decimal")
-    @classmethod
-    def _decimal(cls, value: str | None) -> str | None:
-        return None if value is None else decimal_named(value)
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if (self.path is None) == (self.toy is None):
-            raise ValueError("it needs one source; set either data.path or data.toy.")
-        if self.toy is None and self.rows is not None:
-            raise ValueError("data.rows is the size of a toy; remove it to use the whole table.")
-        if self.validation + self.test >= 1:
-            raise ValueError("validation and test leave no rows to train on; lower them.")
-        if self.toy is not None:
-            self.rows = self.rows or DEFAULT_TOY_ROWS
-        return self
-
-    @property
-    def table_format(self) -> TableFormat:
-        return TableFormat(
-            self.separator, self.decimal, self.header, self.skip_lines, self.encoding
-        )
 
 
 class TransformConfig(Section):
@@ -162,23 +114,6 @@ class TraceConfig(Section):
         self.probes, self.noise = self.probes or fewest, self.noise or "rademacher"
         if self.probes < fewest:
             raise ValueError(f"{self.kind} needs at least {fewest} probes; raise trace.probes.")
-        return self
-
-
-class TrainConfig(Section):
-    steps: Count | None = None
-    seconds: Positive | None = None
-    batch_size: Count = 256
-    optimizer: Annotated[str, choice(["adam", "soap"])] = "adam"
-    learning_rate: Positive = 3e-3
-    momentum: Share = 0.9
-    evaluation_samples: Annotated[Count, Field(ge=16)] = 8192
-    compile: Annotated[bool | Literal["auto"], or_auto("true or false")] = "auto"
-
-    @model_validator(mode="after")
-    def _some_budget(self) -> Self:
-        if self.steps is None and self.seconds is None:
-            self.steps = DEFAULT_STEPS
         return self
 
 

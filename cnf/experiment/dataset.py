@@ -11,7 +11,7 @@ from cnf.data.selection import Bounds, select_columns
 from cnf.data.table import Table
 from cnf.data.toys import TOYS
 from cnf.errors import InputError, counted
-from cnf.experiment.config import DEFAULT_TOY_ROWS, DataConfig
+from cnf.experiment.data_config import DEFAULT_TOY_ROWS, DataConfig
 
 _FEWEST_TRAINING_ROWS = 8
 # The coarsest spacing of float32 numbers that a column can bear, in standard deviations.

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from cnf.errors import InputError, listing, notify, quoted
 from cnf.experiment import building
-from cnf.experiment.config import Config, DataConfig
+from cnf.experiment.config import Config
+from cnf.experiment.data_config import DataConfig
 from cnf.experiment.dataset import Dataset, load_dataset
 from cnf.experiment.run import Run
 from cnf.flow.model import CNF

@@ -9,7 +9,7 @@ import torch
 from cnf.errors import TrainingError, notify
 from cnf.experiment import building, recording
 from cnf.experiment.budget import Budget
-from cnf.experiment.config import Config, TrainConfig
+from cnf.experiment.config import Config
 from cnf.experiment.config_file import ConfigSource, load_config
 from cnf.experiment.destination import Destination
 from cnf.experiment.equation_task import EquationTask
@@ -21,6 +21,7 @@ from cnf.experiment.progress import progress_bar
 from cnf.experiment.run import Run
 from cnf.experiment.table_task import TableTask
 from cnf.experiment.task import Task
+from cnf.experiment.train_config import TrainConfig
 from cnf.flow.model import CNF
 
 # Runs shorter than these end before compiling has paid for itself.
