@@ -25,6 +25,7 @@ class Likelihood:
     """The mean of -log p + kinetic * integral |f|^2 + jacobian_norm * integral |Df|^2."""
 
     margin = 0.0
+    warm_up = 0.0
 
     def __init__(
         self,
@@ -60,6 +61,12 @@ class Likelihood:
 
     def nat(self, loss: float) -> float:
         return 1.0
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"queue": self._queue.clone()}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self._queue = state["queue"].to(self._queue)
 
     def _next_batch(self, generator: torch.Generator) -> Tensor:
         """Deal from shuffled epochs laid end to end: batches of one size compile only once."""
