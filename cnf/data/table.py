@@ -38,6 +38,13 @@ class Table:
     def row_name(self, row: int) -> str:
         return f"row {row + 1}" if self.lines is None else f"line {self.lines[row]}"
 
+    def row_names(self, rows: np.ndarray, limit: int = 5) -> str:
+        rest = f" and {len(rows) - limit:,} more" if len(rows) > limit else ""
+        return ", ".join(map(self.row_name, rows[:limit])) + rest
+
+    def missing(self, column: int) -> np.ndarray:
+        return np.array([cell_text.is_missing(cell) for cell in self.text(column)])
+
     def place(self, row: int, column: int) -> str:
         return f"{self.source}, {self.row_name(row)}, column {quoted(self.names[column])}"
 

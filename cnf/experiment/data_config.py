@@ -2,14 +2,23 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import (
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 from cnf.data.dialect import TableFormat, decimal_named, separator_named
 from cnf.data.toys import TOYS
+from cnf.errors import quoted
 from cnf.experiment.sections import Section
 from cnf.experiment.values import (
     Count,
     Names,
+    Positive,
     Share,
     Whole,
     choice,
@@ -18,21 +27,58 @@ from cnf.experiment.values import (
 DEFAULT_TOY_ROWS = 20_000
 
 
+def _dequantized(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    if isinstance(value, str):
+        word = value.strip().casefold()
+        if word in ("true", "yes", "on", "all", "auto", "false", "no", "off", "none"):
+            return word in ("true", "yes", "on", "all", "auto")
+        return [value]
+    try:
+        return False if value is None else handler(value)
+    except ValidationError:
+        raise ValueError(
+            f"{quoted(value)} is not valid; write true, a list of columns, or widths above 0 "
+            "such as {age: 1}."
+        ) from None
+
+
 class DataConfig(Section):
     shorthand = "path"
 
-    path: Any = None  # or, in Python, the table itself
-    toy: Annotated[str, choice(TOYS)] | None = None
-    rows: Annotated[Count, Field(le=10**8)] | None = None
-    drop: Names = []
-    context: Names = []
-    validation: Share = 0.1
-    test: Share = 0.1
-    separator: str | None = None
-    decimal: str | None = None
-    header: bool | None = None
-    skip_lines: Annotated[Whole, Field(ge=0, le=10**9)] = 0
-    encoding: str | None = None
+    path: Any = Field(None, description="The table's file or, in Python, the table itself.")
+    toy: Annotated[str, choice(TOYS)] | None = Field(
+        None, description="A built-in two-dimensional density, in place of a table."
+    )
+    rows: Annotated[Count, Field(le=10**8)] | None = Field(
+        None, description=f"How many rows of the toy to draw; {DEFAULT_TOY_ROWS:,} unless set."
+    )
+    drop: Names = Field([], description="Columns to leave out.")
+    context: Names = Field([], description="Columns to condition on, of numbers or categories.")
+    duplicates: Annotated[str, choice(["keep", "drop"])] = Field(
+        "keep", description="What becomes of rows that repeat an earlier one, before the split."
+    )
+    dequantize: Annotated[bool | list[str] | dict[str, Positive], WrapValidator(_dequantized)] = (
+        Field(
+            False,
+            description="Columns to spread over their grid with uniform noise: a list, "
+            "`{name: width}`, or `true` for all that are discrete or rounded.",
+        )
+    )
+    validation: Share = Field(0.1, description="The share of rows that guides training.")
+    test: Share = Field(0.1, description="The share of rows held out for the final figure.")
+    separator: str | None = Field(
+        None, description="comma, semicolon, tab, space or one character; detected unless set."
+    )
+    decimal: str | None = Field(None, description="point or comma; detected unless set.")
+    header: bool | None = Field(
+        None, description="Whether a line names the columns; detected unless set."
+    )
+    skip_lines: Annotated[Whole, Field(ge=0, le=10**9)] = Field(
+        0, description="Lines to ignore at the top of the file or sheet."
+    )
+    encoding: str | None = Field(
+        None, description="The text's encoding, such as cp1251; detected unless set."
+    )
 
     @field_validator("separator")
     @classmethod

@@ -1,16 +1,18 @@
 """A config's data as numbers, split into training, validation and test rows."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.linalg import solve_triangular
 
 from cnf.data.columns import Columns
+from cnf.data.grids import cells_around, chosen_widths
 from cnf.data.reading import read_table
+from cnf.data.rows import repeated_rows
 from cnf.data.selection import Bounds, select_columns
-from cnf.data.table import Table
 from cnf.data.toys import TOYS
-from cnf.errors import InputError, counted
+from cnf.errors import InputError, counted, listing, notify, quoted
 from cnf.experiment.data_config import DEFAULT_TOY_ROWS, DataConfig
 
 _FEWEST_TRAINING_ROWS = 8
@@ -20,7 +22,12 @@ _COARSEST_ROUNDING = 1e-3
 
 @dataclass(frozen=True)
 class Dataset:
-    """All rows in float64, and which of them serve what, each list in a random order."""
+    """All rows in float64, and which of them serve what, each list in a random order.
+
+    In a dequantised column `points` holds one seeded draw around each `recorded` value, and
+    `widths` the width of that noise; elsewhere the width is 0. `table_rows` gives each row's
+    position in the table, from which some may have been left out.
+    """
 
     columns: Columns
     points: np.ndarray
@@ -28,6 +35,16 @@ class Dataset:
     training: np.ndarray
     validation: np.ndarray
     test: np.ndarray
+    recorded: np.ndarray
+    widths: np.ndarray
+    table_rows: np.ndarray
+    facts: dict[str, Any]
+
+    def cells(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return `corner` and `extent`, so that corner + extent * uniform dequantises afresh."""
+        if not self.widths.any():
+            return None
+        return cells_around(self.recorded[rows], self.widths, self.columns)
 
     def context_at(self, rows: np.ndarray) -> np.ndarray | None:
         return None if self.context is None else self.context[rows]
@@ -72,23 +89,48 @@ def load_dataset(data: DataConfig, bounds: dict[str, Bounds], seed: int) -> Data
     else:
         x1, x2 = TOYS[data.toy](data.rows or DEFAULT_TOY_ROWS, rng).T
         table = read_table({"x1": x1, "x2": x2})
-    training, validation, test = _split(table, data, rng)
-    columns, points = select_columns(table, drop=data.drop, context=data.context, bounds=bounds)
-    if len(constant := np.flatnonzero(np.ptp(points[training], axis=0) == 0)):
+    _held_out_counts(len(table), table.source, data)  # too few rows would explain any other fault
+    columns, recorded = select_columns(table, drop=data.drop, context=data.context, bounds=bounds)
+    context, table_rows = columns.encode_context(table), np.arange(len(table))
+    repeated = repeated_rows(table, recorded, context, drop=data.duplicates == "drop")
+    if data.duplicates == "drop":
+        recorded, table_rows = recorded[~repeated], table_rows[~repeated]
+        context = None if context is None else context[~repeated]
+
+    held_out = np.cumsum(_held_out_counts(len(recorded), table.source, data))
+    test, validation, training = np.split(rng.permutation(len(recorded)), held_out)
+    if len(constant := np.flatnonzero(np.ptp(recorded[training], axis=0) == 0)):
         raise InputError(
             f"{table.source}: column {columns.names[constant[0]]!r} has one value in all the "
             "training rows; list it in data.drop."
         )
-    return Dataset(columns, points, columns.encode_context(table), training, validation, test)
 
-
-def _split(table: Table, data: DataConfig, rng: np.random.Generator) -> list[np.ndarray]:
-    test, validation = (
-        max(2, round(share * len(table))) if share else 0 for share in (data.test, data.validation)
+    points, widths = recorded, chosen_widths(data.dequantize, columns, recorded)
+    noisy = {name: float(w) for name, w in zip(columns.names, widths, strict=True) if w}
+    if noisy:
+        corner, extent = cells_around(recorded, widths, columns)
+        points = corner + extent * rng.random(recorded.shape)
+        described = listing(f"{quoted(name)} by {width:g}" for name, width in noisy.items())
+        notify(f"{table.source}: dequantised {described}; the figures are of rows with that noise.")
+    elif data.dequantize:
+        notify(f"{table.source} has no rounded column, so data.dequantize changed nothing.")
+    facts = {
+        "duplicate_rows": int(repeated.sum()),
+        "dropped_rows": len(table) - len(recorded),
+        "dequantized": noisy,
+    }
+    return Dataset(
+        columns, points, context, training, validation, test, recorded, widths, table_rows, facts
     )
-    if len(table) - test - validation < _FEWEST_TRAINING_ROWS:
+
+
+def _held_out_counts(rows: int, source: str, data: DataConfig) -> tuple[int, int]:
+    test, validation = (
+        max(2, round(share * rows)) if share else 0 for share in (data.test, data.validation)
+    )
+    if rows - test - validation < _FEWEST_TRAINING_ROWS:
         raise InputError(
-            f"{table.source} has {counted(len(table), 'row')}, which leaves fewer than "
+            f"{source} has {counted(rows, 'row')}, which leaves fewer than "
             f"{_FEWEST_TRAINING_ROWS} to train on; add rows, or hold fewer out."
         )
-    return np.split(rng.permutation(len(table)), [test, test + validation])[::-1]
+    return test, validation

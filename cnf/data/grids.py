@@ -1,0 +1,80 @@
+"""Columns whose values were counted or rounded, and the cells of the grids that they lie on."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from cnf.data.cells import find_label
+from cnf.data.columns import Columns
+from cnf.errors import InputError, quoted, suggestion
+
+Dequantize = bool | Sequence[str] | Mapping[str, float]
+
+_SHARE_ON_GRID = 0.95  # measured tables hold a few averages among their rounded values
+_SLACK = 0.01  # of a step, for thirds written as decimals and decimals held in float32
+_COMMONEST_GAPS = 8
+
+
+def grid_width(values: np.ndarray) -> float | None:
+    """Return the step of the coarsest even grid that holds nearly all the values, if any does."""
+    levels, counts = np.unique(values, return_counts=True)
+    if len(levels) < 2:
+        return None
+    # The commonest value lies on every grid through itself, so it is no evidence for one.
+    mode = counts.argmax()
+    offsets, counts = np.delete(levels - levels[mode], mode), np.delete(counts, mode)
+    for width in _candidate_widths(levels):
+        steps = offsets / width
+        nearest = steps.round()
+        on_grid = (np.abs(steps - nearest) < _SLACK) & (nearest != 0)
+        tells_apart = 2 * len(np.unique(nearest[on_grid])) > len(offsets)
+        if tells_apart and counts[on_grid].sum() >= _SHARE_ON_GRID * counts.sum():
+            return width
+    return None
+
+
+def _candidate_widths(levels: np.ndarray) -> list[float]:
+    """The commonest gaps between neighbours, and the powers of ten near them, widest first."""
+    gaps = np.diff(levels)
+    unit = 10 ** (np.floor(np.log10(gaps)) - 3)
+    rounded, counts = np.unique((gaps / unit).round() * unit, return_counts=True)
+    commonest = rounded[np.argsort(-counts, kind="stable")[:_COMMONEST_GAPS]]
+    exponent = int(np.floor(np.log10(np.median(gaps))))
+    powers = [10.0**power for power in range(exponent - 3, exponent + 2)]
+    return sorted({float(f"{width:.4g}") for width in (*commonest, *powers)}, reverse=True)
+
+
+def chosen_widths(asked: Dequantize, columns: Columns, points: np.ndarray) -> np.ndarray:
+    """Return each modelled column's width under `data.dequantize`, with 0 for those left alone."""
+    widths = np.zeros(points.shape[1])
+    if isinstance(asked, bool):
+        for index, values in enumerate(points.T if asked else ()):
+            if 2 * len(np.unique(values)) <= len(values):
+                widths[index] = grid_width(values) or 0.0
+        return widths
+    for name in asked:
+        found = find_label(name, columns.names)
+        if len(found) != 1:
+            raise InputError(
+                f"data.dequantize names {quoted(name)}, which is not a modelled column; "
+                + suggestion(name, columns.names)
+            )
+        width = asked[name] if isinstance(asked, Mapping) else grid_width(points[:, found[0]])
+        if width is None:
+            raise InputError(
+                f"The values of column {quoted(name)} lie on no even grid; take it out of "
+                f"data.dequantize, or give its width, as in dequantize: {{{name}: 0.1}}."
+            )
+        widths[found[0]] = width
+    return widths
+
+
+def cells_around(
+    points: np.ndarray, widths: np.ndarray, columns: Columns
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the lowest corner and the extent of each row's cell, cut to lie inside the bounds."""
+    lower, upper = np.array([column.bounds for column in columns.modelled]).T
+    almost = 1 - 1e-6  # a bound itself has no density
+    below = np.minimum(widths / 2, almost * (points - lower))
+    above = np.minimum(widths / 2, almost * (upper - points))
+    return points - below, below + above

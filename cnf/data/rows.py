@@ -1,0 +1,53 @@
+"""Rows that a table repeats or leaves incomplete. None is left out without a notice."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from cnf.data.table import Table
+from cnf.errors import InputError, counted, listing, notify, quoted
+
+
+def complete_rows(table: Table, columns: Sequence[int]) -> np.ndarray:
+    """Return the rows that have a value in each of `columns`, and report the others."""
+    incomplete, counts = np.zeros(len(table), bool), []
+    for column in columns:
+        missing = table.missing(column)
+        if missing.all():
+            raise InputError(
+                f"{table.source}: column {quoted(table.names[column])} has no value in any row; "
+                "fill it in, or list it in data.drop."
+            )
+        if missing.any():
+            counts.append(f"{missing.sum():,} in {quoted(table.names[column])}")
+            incomplete |= missing
+    if incomplete.all():
+        raise InputError(
+            f"Every row of {table.source} has a missing value ({listing(counts)}); "
+            "list the emptiest columns in data.drop."
+        )
+    if counts:
+        left_out = np.flatnonzero(incomplete)
+        notify(
+            f"{table.source}: left out {counted(len(left_out), 'row')} of {len(table):,} with "
+            f"missing values ({listing(counts)}): {table.row_names(left_out)}."
+        )
+    return np.flatnonzero(~incomplete)
+
+
+def repeated_rows(
+    table: Table, points: np.ndarray, context: np.ndarray | None, *, drop: bool
+) -> np.ndarray:
+    """Mark and report the rows that equal an earlier one in every column that the run uses."""
+    used = points if context is None else np.hstack([points, context])
+    repeated = pd.DataFrame(used, copy=False).duplicated().to_numpy()
+    if len(rows := np.flatnonzero(repeated)):
+        which = f"{counted(len(rows), 'duplicate row')} of {len(table):,} ({table.row_names(rows)})"
+        notify(
+            f"{table.source}: left out {which}."
+            if drop
+            else f"{table.source}: kept {which}; a held-out row that is also trained on flatters "
+            "the figures, so consider data.duplicates: drop."
+        )
+    return repeated
