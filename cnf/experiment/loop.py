@@ -89,7 +89,8 @@ class Trainer:
             self.diagnosis = f"{fault} on {self._skips_in_a_row} batches in a row"
             return
         self._skips_in_a_row = 0
-        self.optimizer.param_groups[0]["lr"] = learning_rate
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
         self.optimizer.step()
         self.validator.follow(self.step)
 

@@ -4,11 +4,11 @@ After Vyas et al., "SOAP: Improving and Stabilizing Shampoo using Adam" (2024). 
 vanishes at the solution, as those of PDEs do, are limited by conditioning, which this repairs.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 # A short memory lets the steps keep their size while the gradients fall by orders of magnitude.
 _MEMORY = 0.95
@@ -17,8 +17,8 @@ _LONGEST_SIDE = 256  # A longer side keeps its own axes: its eigenvectors would 
 
 
 class Soap(torch.optim.Optimizer):
-    def __init__(self, parameters: Iterable[Tensor], lr: float, momentum: float = 0.9) -> None:
-        super().__init__(parameters, {"lr": lr, "momentum": momentum})
+    def __init__(self, parameters: ParamsT, lr: float, momentum: float = 0.9) -> None:
+        super().__init__(parameters, {"lr": lr, "momentum": momentum, "weight_decay": 0.0})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -27,6 +27,7 @@ class Soap(torch.optim.Optimizer):
                 if weight.grad is not None:
                     gradient = weight.grad.reshape(len(weight) if weight.ndim else 1, -1)
                     update = _update(self.state[weight], gradient, group["momentum"])
+                    weight.mul_(1 - group["lr"] * group["weight_decay"])
                     weight.add_(update.reshape(weight.shape), alpha=-group["lr"])
 
 

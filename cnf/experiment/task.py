@@ -12,6 +12,8 @@ from cnf.objectives.base import Objective
 
 
 class Task(Protocol):
+    """Making one may fill in the config's `train` section, by `TrainConfig.adopt`."""
+
     columns: Columns
     transform: ColumnTransform
     dtype: str

@@ -17,6 +17,7 @@ from cnf.experiment.figures import draw_figures
 from cnf.experiment.folder import METRICS, write_json
 from cnf.experiment.loop import TOLERABLE_SOLVER_GAP, Status, Trainer
 from cnf.experiment.model import Model, initial_model
+from cnf.experiment.optimizers import build_optimizer
 from cnf.experiment.progress import progress_bar
 from cnf.experiment.run import Run
 from cnf.experiment.table_task import TableTask
@@ -29,7 +30,11 @@ _COMPILE_FROM_STEPS, _COMPILE_FROM_SECONDS = 1500, 40
 
 
 def train(
-    config: ConfigSource, out: str | os.PathLike[str] | None = None, *, overwrite: bool = False
+    config: ConfigSource,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    overwrite: bool = False,
+    resume: bool = False,
 ) -> Run:
     """Train the flow that a config describes, save it in `out`, and return the run.
 
@@ -39,11 +44,16 @@ def train(
     are saved before the KeyboardInterrupt goes on.
     """
     name = None if isinstance(config, Mapping) else Path(str(config)).stem
-    return run_training(load_config(config), out, name=name, overwrite=overwrite)
+    return run_training(load_config(config), out, name=name, overwrite=overwrite, resume=resume)
 
 
 def run_training(
-    config: Config, out: str | os.PathLike[str] | None, *, name: str | None, overwrite: bool
+    config: Config,
+    out: str | os.PathLike[str] | None,
+    *,
+    name: str | None,
+    overwrite: bool,
+    resume: bool = False,
 ) -> Run:
     budget = Budget(config.train.steps, config.train.seconds)
     config.device = str(building.find_device(config.device))
@@ -51,6 +61,7 @@ def run_training(
     toy = None if config.data is None else config.data.toy
     with Destination(out, name or toy or "run", overwrite=overwrite) as destination:
         task: Task = EquationTask(config) if config.data is None else TableTask(config, config.data)
+        budget.steps, budget.seconds = config.train.steps, config.train.seconds
         model = initial_model(config, task.columns, task.transform, task.dtype)
         trainer = _build_trainer(config, task, model, budget)
         with progress_bar("Training") as report:
@@ -99,7 +110,7 @@ def _build_trainer(config: Config, task: Task, model: Model, budget: Budget) -> 
         flow,
         task.objective,
         budget,
-        optimizer=building.build_optimizer(config.train, flow),
+        optimizer=build_optimizer(config.train, flow),
         learning_rate=config.train.learning_rate,
         converged=building.converged_solver(dtype),
         generator=torch.Generator(config.device).manual_seed(config.seed),

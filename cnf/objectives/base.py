@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cnf.flow.model import CNF
+from cnf.objectives.team import ALONE, Team
 
 
 class Objective(Protocol):
@@ -14,10 +15,22 @@ class Objective(Protocol):
     margin: float
     """By how many standard errors later weights may validate worse than the best, and be kept."""
 
-    def loss(self, flow: CNF, generator: torch.Generator, spent: float) -> Tensor:
-        """Return a scalar from one fresh batch, with every random draw from `generator`.
+    warm_up: float
+    """The share of the training in which `loss` is a cheaper stand-in for the real one.
 
-        `spent` is the share of the training that is over.
+    Neither stalls nor the solver's drift are judged in it, and the optimiser starts anew after it.
+    """
+
+    solves: bool
+    """Whether the real loss goes through the flow's solver, and so can learn that one's error."""
+
+    def loss(
+        self, flow: CNF, generator: torch.Generator, spent: float, team: Team = ALONE
+    ) -> Tensor:
+        """Return this process's part of one fresh batch's loss. The team's parts add up to it.
+
+        Every random draw comes from `generator`, and is made for the whole batch before
+        `team.share` cuts it. `spent` is the share of the training that is over.
         """
 
     def validation_losses(self, flow: CNF) -> Tensor:
@@ -28,3 +41,8 @@ class Objective(Protocol):
 
     def nat(self, loss: float) -> float:
         """Return the change in this loss that matters as much as one nat of log-likelihood."""
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Return whatever the next batches depend on, other than the generator."""
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None: ...
