@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from cnf import plots as plots
     from cnf.calculus.jacobian_operator import JacobianOperator as JacobianOperator
     from cnf.calculus.jet import Jet as Jet
     from cnf.calculus.operators import hessian_diagonal as hessian_diagonal
@@ -51,10 +52,12 @@ _HOMES = {
     "sparse_jacobian": "cnf.calculus.sparse",
     "train": "cnf.experiment.training",
 }
-__all__ = list(_HOMES)
+__all__ = [*_HOMES, "plots"]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plots":
+        return import_module("cnf.plots")
     if name not in _HOMES:
         raise AttributeError(f"module 'cnf' has no attribute {name!r}")
     globals()[name] = value = getattr(import_module(_HOMES[name]), name)

@@ -1,1 +1,29 @@
-"""Figures of flows and arrays. Nothing here reads a run folder or changes global state."""
+"""Figures of flows and tables. Each takes `ax=` and returns what it drew.
+
+Nothing here reads a run folder, or changes matplotlib's settings or torch's random state.
+
+>>> import cnf
+>>> from matplotlib.figure import Figure
+>>> left, right = Figure().subplots(1, 2)
+>>> flow = cnf.CNF(cnf.MLP(2, (8,)), 2)
+>>> image = cnf.plots.density(flow, names=["mass", "price"], ax=left)
+>>> image = cnf.plots.log_prob_laplacian(flow, limits=(-2, 2), t=0.5, ax=right)
+>>> left.get_xlabel(), image.colorbar.ax.get_ylabel()
+('mass', 'Laplacian of log p')
+"""
+
+from cnf.plots.curves import training_curves
+from cnf.plots.maps import density, log_prob_laplacian, prob_laplacian, score
+from cnf.plots.motion import density_over_time, trajectories
+from cnf.plots.tables import pairs
+
+__all__ = [
+    "density",
+    "density_over_time",
+    "log_prob_laplacian",
+    "pairs",
+    "prob_laplacian",
+    "score",
+    "training_curves",
+    "trajectories",
+]

@@ -1,68 +1,97 @@
-"""Functions of one or two coordinates, drawn over a grid."""
+"""A flow's density and its derivatives at one time: curves over one column, maps over two."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Unpack
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.image import AxesImage
+from matplotlib.lines import Line2D
+from matplotlib.quiver import Quiver
 
-from cnf.plots.axes import axes_or_new, label_axes, view_limits
+from cnf.flow.model import CNF
+from cnf.plots.axes import axes_or_new, label_axes
+from cnf.plots.grids import Drawn, curve, draw_logarithm, draw_positive, draw_signed
+from cnf.plots.view import Fitted, View, ViewOptions
 
-
-@dataclass(frozen=True)
-class Grid:
-    """The centres of `size` equal cells along each axis."""
-
-    limits: tuple[tuple[float, float], ...]
-    size: int
-
-    @classmethod
-    def around(cls, data: np.ndarray) -> Self:
-        return cls(tuple(map(view_limits, data.T)), 400 if data.shape[1] == 1 else 96)
-
-    @property
-    def points(self) -> np.ndarray:
-        """Return (size ** dim, dim), with the first coordinate changing fastest."""
-        centres = (np.arange(self.size) + 0.5) / self.size
-        mesh = np.meshgrid(*(low + (high - low) * centres for low, high in self.limits))
-        return np.column_stack([axis.ravel() for axis in mesh])
+_ARROWS = 21
 
 
-def density_map(
-    grid: Grid, values: np.ndarray, labels: Sequence[str] = (), *, ax: Axes | None = None
-) -> AxesImage:
-    """Draw a density given at `grid.points`, on a scale that starts at zero."""
-    return _image(grid, values, labels, ax, cmap="viridis", vmin=0, vmax=_reach(values, 0.999))
+def density(
+    flow: CNF | Fitted,
+    *,
+    log: bool = False,
+    t: float | None = None,
+    ax: Axes | None = None,
+    **options: Unpack[ViewOptions],
+) -> Drawn:
+    """Draw p, or with `log` its logarithm, for a flow or a run.
+
+    The options are `columns`, `names`, `limits`, `at`, `context` and `resolution`. Coordinates that
+    are not shown are held fixed, so that the picture is a slice; `pairs` shows marginals.
+    """
+    view = View(flow, [t], **options)
+    if log:
+        return draw_logarithm(view, view.log_prob(t), "log p", ax)
+    return draw_positive(view, np.exp(view.log_prob(t)), "density p", ax)
 
 
-def signed_map(
-    grid: Grid, values: np.ndarray, labels: Sequence[str] = (), *, ax: Axes | None = None
-) -> AxesImage:
-    """Draw a signed quantity, such as a Laplacian, on a diverging scale centred on zero."""
-    reach = _reach(values, 0.99)
-    return _image(grid, values, labels, ax, cmap="RdBu_r", vmin=-reach, vmax=reach)
+def prob_laplacian(
+    flow: CNF | Fitted,
+    *,
+    t: float | None = None,
+    ax: Axes | None = None,
+    **options: Unpack[ViewOptions],
+) -> Drawn:
+    """Draw the Laplacian of p, over all coordinates, with the options of `density`."""
+    view = View(flow, [t], **options)
+    found = view.derivatives(t)
+    values = found.prob_laplacian.numpy()
+    return draw_signed(view, values, found.log_prob.numpy(), "Laplacian of p", ax)
 
 
-def _reach(values: np.ndarray, quantile: float) -> float:
-    """End the scale short of the largest values, so that one spike does not bleach the rest."""
-    sizes = np.abs(values[np.isfinite(values)])
-    return float(np.quantile(sizes, quantile) or sizes.max() or 1) if len(sizes) else 1.0
+def log_prob_laplacian(
+    flow: CNF | Fitted,
+    *,
+    t: float | None = None,
+    ax: Axes | None = None,
+    **options: Unpack[ViewOptions],
+) -> Drawn:
+    """Draw the Laplacian of log p, over all coordinates, with the options of `density`."""
+    view = View(flow, [t], **options)
+    found = view.derivatives(t)
+    values = found.log_prob_laplacian.numpy()
+    return draw_signed(view, values, found.log_prob.numpy(), "Laplacian of log p", ax)
 
 
-def _image(
-    grid: Grid, values: np.ndarray, labels: Sequence[str], ax: Axes | None, **colours: Any
-) -> AxesImage:
+def score(
+    flow: CNF | Fitted,
+    *,
+    t: float | None = None,
+    ax: Axes | None = None,
+    **options: Unpack[ViewOptions],
+) -> Line2D | Quiver:
+    """Draw the gradient of log p, with the options of `density`.
+
+    Over two columns, arrows of one length point uphill in the picture, whatever the columns'
+    units, and their colour is the size of the gradient in those columns.
+    """
+    view = View(flow, [t], **options)
+    if len(view.shown) == 1:
+        slope = view.score(t)[:, 0]
+        return curve(view, slope, "gradient of log p", axes_or_new(ax))
+    view.size = options.get("resolution") or _ARROWS
+    gradient = view.score(t)
+    uphill = gradient * np.ptp(view.limits, axis=1)
+    with np.errstate(invalid="ignore"):  # a zero gradient gets no arrow
+        uphill /= np.linalg.norm(uphill, axis=1, keepdims=True)
+    sizes = np.linalg.norm(gradient, axis=1)
     ax = axes_or_new(ax)
-    label_axes(ax, labels)
-    (left, right), (bottom, top) = grid.limits
-    return ax.imshow(
-        values.reshape(grid.size, grid.size),
-        origin="lower",
-        extent=(left, right, bottom, top),
-        aspect="auto",
-        interpolation="bicubic",
-        interpolation_stage="data",
-        **colours,
+    arrows = ax.quiver(
+        *view.grid.T, *uphill.T, sizes, pivot="middle", scale=1.25 * view.size, cmap="plasma"
     )
+    arrows.set_clim(0, np.nanquantile(sizes, 0.95) or 1)
+    ax.figure.colorbar(
+        arrows, ax=ax, label=view.caption("size of the gradient of log p"), extend="max"
+    )
+    label_axes(ax, view.labels)
+    ax.set(xlim=view.limits[0], ylim=view.limits[1])
+    return arrows

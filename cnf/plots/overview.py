@@ -1,90 +1,91 @@
-"""Whole figures that set a fitted density beside its data, in any number of dimensions."""
+"""Whole figures, in any number of dimensions: a fit beside its data, or an equation's solution."""
 
 from collections.abc import Sequence
-from itertools import product
 
 import numpy as np
 from matplotlib.figure import Figure
+from torch import Tensor
 
+from cnf.flow.model import CNF
 from cnf.plots.axes import DATA_COLOUR, MODEL_COLOUR, label_axes, view_limits
-from cnf.plots.maps import Grid, density_map, signed_map
-from cnf.plots.points import cloud, histogram
+from cnf.plots.grids import draw_positive
+from cnf.plots.maps import density, prob_laplacian
+from cnf.plots.motion import density_over_time
+from cnf.plots.points import cloud
+from cnf.plots.tables import MOST_PAIRED_COLUMNS, pairs
+from cnf.plots.view import View, ViewOptions
 
-_MOST_PAIRED_COLUMNS = 6
-_DENSITY, _LAPLACIAN = "Density p", "Laplacian of p"
 
-
-def line(
+def fit(
+    flow: CNF,
     data: np.ndarray,
     samples: np.ndarray,
-    grid: Grid,
-    density: np.ndarray,
-    laplacian: np.ndarray,
     names: Sequence[str],
+    context: Tensor | None = None,
     caption: str = "",
 ) -> Figure:
-    """One dimension: histograms of data and samples, the density, and its second derivative."""
-    figure = Figure(figsize=(12, 3.8), layout="constrained")
-    panels = figure.subplots(1, 3, sharex=True)
-    histogram(data[:, 0], grid.limits[0], label="data", ax=panels[0])
-    histogram(samples[:, 0], grid.limits[0], colour=MODEL_COLOUR, label="samples", ax=panels[0])
-    panels[0].legend(frameon=False)
-    panels[0].set_title("Data and samples")
-    for ax, values, title in zip(
-        panels[1:], (density, laplacian), (_DENSITY, _LAPLACIAN), strict=True
+    """The data and samples; in one or two dimensions, also the density and its Laplacian."""
+    if len(names) > 2:
+        shown = min(len(names), MOST_PAIRED_COLUMNS)
+        part = f": the first {shown} of {len(names)} columns" if shown < len(names) else ""
+        figure = _figure(2 + 1.6 * shown, 2 + 1.6 * shown)
+        figure.suptitle(f"Data (blue) and samples from the flow (orange){part}")
+        pairs(data, samples, names=names, ax=figure.subplots(shown, shown))
+        return figure
+    limits = [view_limits(values) for values in data.T]
+    if len(names) == 1:
+        figure = _figure(12, 3.8)
+        first, *maps = figure.subplots(1, 3, sharex=True)
+        pairs(data, samples, names=names, ax=first)
+        first.set(title="Data and samples", ylabel="")
+    else:
+        figure = _figure(10, 8)
+        clouds, maps = figure.subplots(2, 2, sharex=True, sharey=True)
+        styles = ((data, DATA_COLOUR, "Data"), (samples, MODEL_COLOUR, "Samples from the flow"))
+        for ax, (points, colour, title) in zip(clouds, styles, strict=True):
+            cloud(points, ax, colour)
+            label_axes(ax, names)
+            ax.set(title=title, xlim=limits[0], ylim=limits[1])
+    options = ViewOptions(names=names, limits=limits, context=context)
+    for ax, draw, title in zip(
+        maps, (density, prob_laplacian), ("Density p", "Laplacian of p"), strict=True
     ):
-        ax.axhline(0, color="0.7", linewidth=0.8)
-        ax.plot(grid.points[:, 0], values, color=MODEL_COLOUR)
-        ax.set_title(f"{title}\n{caption}".strip(), parse_math=False)
-    for ax in panels:
-        label_axes(ax, names)
+        draw(flow, ax=ax, **options)
+        ax.set_title(f"{title}\n{caption}".strip(), parse_math=False, usetex=False)
     return figure
 
 
-def plane(
-    data: np.ndarray,
-    samples: np.ndarray,
-    grid: Grid,
-    density: np.ndarray,
-    laplacian: np.ndarray,
-    names: Sequence[str],
-    caption: str = "",
-) -> Figure:
-    """Two dimensions: the data, samples, the density and its Laplacian."""
-    figure = Figure(figsize=(10, 8), layout="constrained")
-    (first, second), (third, fourth) = figure.subplots(2, 2, sharex=True, sharey=True)
-    cloud(data, names, ax=first)
-    cloud(samples, names, colour=MODEL_COLOUR, ax=second)
-    first.set_title("Data")
-    second.set_title("Samples from the flow")
-    figure.colorbar(density_map(grid, density, names, ax=third))
-    figure.colorbar(signed_map(grid, laplacian, names, ax=fourth), extend="both")
-    for ax, title in ((third, _DENSITY), (fourth, _LAPLACIAN)):
-        ax.set_title(f"{title}\n{caption}".strip(), parse_math=False)
-    first.set(xlim=grid.limits[0], ylim=grid.limits[1])
+def evolution(flow: CNF, times: Sequence[float], names: Sequence[str]) -> Figure:
+    """The density at one time or at six; beyond two dimensions, samples in the first two."""
+    rows, columns = (1, 1) if len(names) == 1 or len(times) == 1 else (2, 3)
+    figure = _figure(2.5 + 3.5 * columns, 1.5 + 2.8 * rows)
+    panels = figure.subplots(rows, columns, squeeze=False).ravel()
+    if len(names) > 2:
+        figure.suptitle(f"Samples: the first 2 of {len(names)} coordinates")
+        view = View(flow, times, names=names)
+        for ax, t in zip(panels, times, strict=True):
+            cloud(view.samples(t, 2000), ax, MODEL_COLOUR)
+            label_axes(ax, names)
+            title = f"t = {t:.3g}" if len(times) > 1 else ""
+            ax.set(title=title, xlim=view.limits[0], ylim=view.limits[1])
+    elif len(times) > 1:
+        density_over_time(flow, times, names=names, ax=panels)
+    else:
+        density(flow, t=times[0], names=names, ax=panels[0])
     return figure
 
 
-def pairs(data: np.ndarray, samples: np.ndarray, names: Sequence[str]) -> Figure:
-    """More dimensions: pairs of columns, the data below the diagonal and samples above it."""
-    shown = min(len(names), _MOST_PAIRED_COLUMNS)
-    figure = Figure(figsize=(2 + 1.6 * shown, 2 + 1.6 * shown), layout="constrained")
-    panels = figure.subplots(shown, shown, squeeze=False)
-    limits = [view_limits(values) for values in data.T[:shown]]
-    for row, column in product(range(shown), repeat=2):
-        ax = panels[row, column]
-        if row == column:
-            histogram(data[:, row], limits[row], ax=ax)
-            histogram(samples[:, row], limits[row], colour=MODEL_COLOUR, ax=ax)
-            ax.set_yticks([])
-        else:
-            points, colour = (data, DATA_COLOUR) if row > column else (samples, MODEL_COLOUR)
-            cloud(points[:, [column, row]], colour=colour, ax=ax)
-            ax.set_ylim(limits[row])
-        ax.set_xlim(limits[column])
-        ax.tick_params(labelsize=8)
-        label_axes(ax, (names[column], names[row]))
-        ax.label_outer()
-    part = f": the first {shown} of {len(names)} columns" if shown < len(names) else ""
-    figure.suptitle(f"Data (blue) and samples from the flow (orange){part}")
+def wave_function(flow: CNF, names: Sequence[str]) -> Figure:
+    """The root of the density; beyond two dimensions, on a slice through the first two."""
+    view, quantity = View(flow, [None], names=names), "wave function"
+    log_prob = view.log_prob(None)
+    if len(names) > 2:
+        # A slice of a wave function in many dimensions can be too small for floating point.
+        log_prob, quantity = log_prob - np.nanmax(log_prob), "wave function over its peak"
+    figure = _figure(6, 4.3)
+    draw_positive(view, np.exp(log_prob / 2), quantity, figure.subplots())
     return figure
+
+
+def _figure(width: float, height: float) -> Figure:
+    return Figure(figsize=(width, height), layout="constrained")
