@@ -1,21 +1,33 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test install
+.PHONY: run test notebooks check-installs install
 
 run: install
-	$(BIN)/cnf train configs/moons.yaml
+	$(BIN)/cnf train cnf/configs/moons.yaml
 
 test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+notebooks: $(VENV)/installed-notebooks
+	$(BIN)/jupyter lab notebooks
+
+check-installs:
+	PYTHON=$(PYTHON) scripts/check-installs.sh
 
 install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(INSTALL) ".[dev]"
+	touch $@
+
+$(VENV)/installed-notebooks: $(VENV)/installed
+	$(INSTALL) ".[notebooks]"
 	touch $@
