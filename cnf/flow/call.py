@@ -55,7 +55,9 @@ class Call:
                 "compile=True compiles a cnf.MLP or a plain nn.Sequential of linear layers and "
                 "smooth activations; other fields run eagerly."
             )
-        integrator = Integrator(self.blocks, flow.t1, flow.solver, flow.compiled)
+        integrator = Integrator(
+            self.blocks, flow.t1, flow.solver, flow.compiled, flow.memory_budget
+        )
         self.densities = Densities(integrator, flow.base, space)
 
     def run(self, job: Callable[[Densities, Query, slice], State], *, rows: int = 1) -> State:

@@ -13,6 +13,7 @@ from torch import Tensor
 from cnf.fields.closed_form import ClosedForm
 from cnf.fields.route import Block, Route, Tensors
 from cnf.flow.compiled import CompiledSystem
+from cnf.flow.fused.solve import solve_fused
 from cnf.flow.query import Query
 from cnf.flow.systems import State, System
 from solvers import Solution, Solver, solve
@@ -27,6 +28,7 @@ class Integrator:
     t1: float
     solver: Solver
     compiled: bool
+    memory_budget: int | None
 
     def carry(
         self,
@@ -43,7 +45,7 @@ class Integrator:
         for block, start, stop in reversed(spans) if to_base else spans:
             tensors = {**block.tensors(query.context), **(extra or {})}
             t0, t1 = (stop, start) if to_base else (start, stop)
-            state = self._solve(make_system, block, tensors, state, t0, t1).y
+            state = self._advance(make_system, block, tensors, state, t0, t1)
         return _swap_rows(state)
 
     def path(
@@ -102,6 +104,23 @@ class Integrator:
             found = make_system(block.route)(t, (z,), block.tensors(query.context))
             rates = _choose(torch.as_tensor(query.t > start), found, rates) if rates else found
         return rates
+
+    def _advance(
+        self,
+        make_system: Callable[[Route], System],
+        block: Block,
+        tensors: Tensors,
+        state: State,
+        t0: float | Tensor,
+        t1: float | Tensor,
+    ) -> State:
+        """Return the state at t1, from the fused kernel if that can give it."""
+        if self.compiled:
+            system = make_system(block.route)
+            rate, budget = partial(_rate, system, tuple(tensors)), self.memory_budget
+            if found := solve_fused(system, rate, state, tensors, (t0, t1), self.solver, budget):
+                return found
+        return self._solve(make_system, block, tensors, state, t0, t1).y
 
     def _solve(
         self,

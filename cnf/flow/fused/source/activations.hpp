@@ -1,0 +1,83 @@
+// The activations with their derivatives, as in cnf/calculus/elementwise.py but one order further.
+#pragma once
+
+#include "functions.hpp"
+#include "jets.hpp"
+#include "task.hpp"
+
+// The divergence takes one derivative, the jets ORDER more, and the backward pass another.
+constexpr int TERMS = ORDER + 3;
+
+template <int COUNT>
+struct Derivatives {
+    vec of[COUNT];
+};
+using Series = Derivatives<5>;
+using Terms = Derivatives<TERMS>;
+
+INLINE Series tanh_series(vec a) {
+    const vec h = tanh(a), slope = 1 - h * h, bend = -2 * h * slope;
+    return {h, slope, bend, slope * (4 - 6 * slope), bend * (4 - 12 * slope)};
+}
+
+INLINE Series sigmoid_series(vec a) {
+    const vec s = logistic(a), slope = s * (1 - s), bend = slope * (1 - 2 * s);
+    return {s, slope, bend, slope * (1 - 6 * slope), bend * (1 - 12 * slope)};
+}
+
+INLINE Series softplus_series(vec a, real beta, real threshold) {
+    const vec x = beta * a, smooth = (x > 0 ? x : vec{}) + log1p(exp(-magnitude(x)));
+    const auto [s] = sigmoid_series(x);
+    return {x > threshold ? a : smooth / beta, s[0], beta * s[1], beta * beta * s[2],
+            beta * beta * beta * s[3]};
+}
+
+INLINE Series sin_series(vec a) {
+    const auto [sine, cosine] = sine_and_cosine(a);
+    return {sine, cosine, -sine, -cosine, sine};
+}
+
+INLINE Series normal_cdf_series(vec a) {
+    const vec bell = exp(-a * a / 2), density = bell * real(1 / sqrt(2 * PI));
+    const vec second = -a * density, third = -a * second - density;
+    return {normal_cdf(a, bell), density, second, third, -a * third - 2 * second};
+}
+
+INLINE Series logistic_of_cubic_series(vec a) {
+    const real linear = sqrt(8 / PI), cubic = 0.044715 * linear, third = 6 * cubic;
+    const vec rate = linear + 3 * cubic * a * a, bend = third * a;
+    const auto [s] = sigmoid_series(a * (linear + cubic * a * a));
+    return {s[0], s[1] * rate, s[2] * rate * rate + s[1] * bend,
+            (s[3] * rate * rate + 3 * s[2] * bend) * rate + s[1] * third,
+            ((s[4] * rate * rate + 6 * s[3] * bend) * rate + 4 * s[2] * third) * rate +
+                3 * s[2] * bend * bend};
+}
+
+// The series of a * g(a), by Leibniz's rule.
+INLINE Series times_input(vec a, Series g) {
+    UNROLLED for (int n = 4; n > 0; --n) g.of[n] = a * g.of[n] + real(n) * g.of[n - 1];
+    g.of[0] *= a;
+    return g;
+}
+
+// Replaces the argument that stands first in each of `terms` by the activation's series there.
+inline void expand(const Layer& layer, std::vector<Terms>& terms) {
+    const auto by = [&](auto series_at) {
+        for (Terms& each : terms) {
+            const Series series = series_at(each.of[0]);
+            UNROLLED for (int n = 0; n < TERMS; ++n) each.of[n] = series.of[n];
+        }
+    };
+    const real beta = layer.beta, threshold = layer.threshold;
+    switch (layer.activation) {
+        case Activation::tanh: return by([](vec a) { return tanh_series(a); });
+        case Activation::sigmoid: return by([](vec a) { return sigmoid_series(a); });
+        case Activation::sin: return by([](vec a) { return sin_series(a); });
+        case Activation::silu: return by([](vec a) { return times_input(a, sigmoid_series(a)); });
+        case Activation::gelu: return by([](vec a) { return times_input(a, normal_cdf_series(a)); });
+        case Activation::gelu_tanh:
+            return by([](vec a) { return times_input(a, logistic_of_cubic_series(a)); });
+        case Activation::softplus:
+            return by([=](vec a) { return softplus_series(a, beta, threshold); });
+    }
+}

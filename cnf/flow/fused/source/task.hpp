@@ -1,0 +1,42 @@
+// What Python hands over. task.py mirrors these structures, field for field.
+#pragma once
+
+#include "simd.hpp"
+
+// A contiguous tensor. `values` is null if the network lacks it, and `gradient` if none is wanted.
+struct Parameter {
+    const real* values;
+    real* gradient;
+};
+
+enum class Activation : long { tanh, sigmoid, softplus, silu, gelu, gelu_tanh, sin };
+
+struct Layer {
+    Parameter weight, bias;
+    long outputs, inputs;
+    Activation activation;
+    double beta, threshold;  // of softplus
+};
+
+// The tensors are those of ClosedForm, in cnf/fields/closed_form.py.
+struct Network {
+    const Layer* layers;  // `depth` hidden layers, then the output layer
+    long dim, depth, with_divergence, gated, time_degree;
+    double horizon;  // the end of the interval of the polynomials in time
+    Parameter coupling, below, above, time, context, affine, affine_bias, affine_trace;
+};
+
+// `couplings` is square, and `error` has one more entry, for the slope at the step's end.
+struct Method {
+    long stages;
+    const double *nodes, *couplings, *weights, *error;
+};
+
+// States are (batch, dim + with_divergence, ROWS). Steps count in progress, from 0 to 1.
+struct Task {
+    Network network;
+    Method method;
+    long batch, threads, times_differ;
+    const real *t0, *t1;  // one each, or one for each sample
+    const real* scales;   // (batch, ROWS): states hold their rows divided by these, if any
+};

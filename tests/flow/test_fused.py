@@ -1,0 +1,218 @@
+"""The fused kernel against the eager code, which other tests hold against nested autograd."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import cnf
+import solvers
+from cnf.fields.activations import ACTIVATIONS
+from cnf.flow import fused, integrator
+from tests.flows import FIXED, mlp, points
+from tests.oracle import assert_close, assert_same_gradients
+
+pytestmark = [
+    pytest.mark.skipif(not fused.usable("cpu", torch.float64), reason="no C++ compiler"),
+    pytest.mark.filterwarnings("error:The fused kernel"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _nothing_falls_back(monkeypatch):
+    def refuse(*_):
+        raise LookupError("not fused")
+
+    monkeypatch.setattr(integrator, "CompiledSystem", refuse)
+
+
+@pytest.fixture
+def _two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
+def twins(field, dim=3, solver=FIXED, **options):
+    return [cnf.CNF(field, dim, solver=solver, compile=fuse, **options) for fuse in (True, False)]
+
+
+def assert_agree(flows, method, x, **given):
+    """Hold the results, and their gradients in everything, against the eager ones."""
+    x = x.clone().requires_grad_()
+    results = [getattr(flow, method)(x, **given) for flow in flows]
+    found, expected = ([r] if isinstance(r, torch.Tensor) else list(r) for r in results)
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-11)
+    weights = [torch.randn_like(part) for part in expected]
+    losses = [
+        sum((part * weight).sum() for part, weight in zip(parts, weights, strict=True))
+        for parts in (found, expected)
+    ]
+    inputs = [x, *flows[0].parameters(), *([given["context"]] if "context" in given else [])]
+    gradients = [torch.autograd.grad(loss, inputs) for loss in losses]
+    torch.testing.assert_close(*gradients, rtol=1e-8, atol=1e-10)
+
+
+METHODS = pytest.mark.parametrize("method", ["to_base", "log_prob", "derivatives"])
+
+
+@METHODS
+@pytest.mark.parametrize("hidden", [(1,), (13,), (7, 9), (5, 7, 4), (4, 6, 3, 5), (3, 6, 4, 7, 5)])
+def test_every_depth(method, hidden):
+    assert_agree(twins(mlp(3, hidden)), method, points(19, 3))
+
+
+@METHODS
+@pytest.mark.parametrize("time", ["none", "concat", "gate"])
+@pytest.mark.parametrize("context_dim", [0, 2])
+@pytest.mark.parametrize("per_sample", [False, True])
+def test_time_context_and_the_affine_term(method, time, context_dim, per_sample):
+    options = {"time": time, "context_dim": context_dim, "time_degree": 3, "t1": 1.5}
+    blocks = [mlp(affine=True, **options), mlp(3, (4,), **options)]
+    given = {"t": 1.5 * torch.rand(21).double() if per_sample else 1.1}
+    if context_dim:
+        given["context"] = points(21, 2).requires_grad_()
+    assert_agree(twins(blocks, t1=1.5), method, points(21, 3), **given)
+
+
+def with_activation(layer):
+    return nn.Sequential(
+        nn.Linear(3, 9), layer, nn.Linear(9, 5, bias=False), layer, nn.Linear(5, 3)
+    )
+
+
+LAYERS = [*(kind() for kind in ACTIVATIONS.values()), nn.GELU("tanh"), nn.Softplus(2.5, 25)]
+
+
+@pytest.mark.parametrize("layer", LAYERS, ids=str)
+def test_every_activation_near_and_far(layer):
+    x = points(24, 3) * torch.logspace(-6, 3, 24).double()[:, None]
+    assert_agree(twins(with_activation(layer).double()), "derivatives", x)
+
+
+@pytest.mark.parametrize("layer", LAYERS, ids=str)
+def test_single_precision_is_as_accurate_as_in_torch(layer):
+    network, x = with_activation(layer), 2 * torch.randn(200, 3)
+
+    def results(flow, x):
+        found = flow.derivatives(x)
+        gradients = torch.autograd.grad(found.log_prob_laplacian.sum(), list(flow.parameters()))
+        return *found, torch.cat([gradient.flatten() for gradient in gradients])
+
+    found, eager = (results(flow, x) for flow in twins(network))
+    exact = results(twins(network.double())[1], x.double())
+    for ours, theirs, truth in zip(found, eager, exact, strict=True):
+        assert (ours - truth).norm() <= 4 * (theirs - truth).norm() + 3e-7 * truth.norm()
+
+
+def test_tiny_inputs_of_tanh_keep_their_relative_accuracy():
+    network = nn.Sequential(nn.Linear(3, 4, bias=False), nn.Tanh(), nn.Linear(4, 3, bias=False))
+    x = 1e-20 * points(5, 3)
+    found, expected = (flow.to_base(x) for flow in twins(network.double()))
+    torch.testing.assert_close(found, expected, rtol=1e-12, atol=0)
+
+
+@pytest.mark.parametrize("method", ["score", "log_prob_hessian", "log_prob_hessian_diagonal"])
+def test_every_frame(method):
+    assert_agree(twins(mlp(3, (5, 7, 4, 3), affine=True)), method, points(9, 3))
+
+
+def test_one_direction_which_takes_two_vectors_a_tile():
+    context = points(19, 2).requires_grad_()
+    flows = twins(mlp(1, (5, 4, 3), context_dim=2, affine=True), 1)
+    assert_agree(flows, "score", points(19, 1), context=context, t=torch.rand(19).double())
+
+
+@pytest.mark.parametrize("name", ["euler", "midpoint", "bosh3", "tsit5", "dopri5"])
+def test_every_method(name):
+    assert_agree(twins(mlp(), solver=cnf.Solver(name, steps=3)), "derivatives", points(5, 3))
+
+
+@METHODS
+@pytest.mark.parametrize("per_sample", [False, True])
+@pytest.mark.parametrize("recorded", [False, True])
+def test_adaptive_steps_are_those_of_the_solver_layer(method, per_sample, recorded):
+    scale = torch.tensor([1e-3, 1.0, 50.0]).double()
+    transform = torch.distributions.AffineTransform(0.0, scale, event_dim=1)
+    flows = twins(mlp(3, (12, 12)), solver=cnf.Solver(), transform=transform)
+    x, t = points(7, 3) * scale, torch.rand(7).double() if per_sample else None
+    if recorded:
+        assert_agree(flows, method, x, t=t)
+        return
+    with torch.no_grad():
+        found, expected = (getattr(flow, method)(x, t=t) for flow in flows)
+    torch.testing.assert_close(found, expected, rtol=1e-8, atol=1e-10)
+
+
+@pytest.mark.usefixtures("_two_threads")
+@pytest.mark.parametrize("batch", [1, 33, 1100])
+def test_threads_give_the_same_gradient_every_time(batch):
+    flows, x = twins(mlp(), solver=cnf.Solver("euler", steps=1)), points(batch, 3)
+    assert_agree(flows, "derivatives", x)
+    weights = list(flows[0].parameters())
+    first, again = (torch.autograd.grad(flows[0].log_prob(x).sum(), weights) for _ in range(2))
+    assert all(map(torch.equal, first, again))
+
+
+@pytest.mark.parametrize("solver", [FIXED, cnf.Solver()], ids=str)
+def test_second_and_batched_backward_passes(solver):
+    flows, x = twins(mlp(), solver=solver), points(4, 3).requires_grad_()
+    results = [flow.log_prob(x) for flow in flows]
+    rows = torch.eye(4).double()
+    batched = [
+        torch.autograd.grad(y, x, rows, is_grads_batched=True, retain_graph=True) for y in results
+    ]
+    torch.testing.assert_close(*batched)
+    slopes = [torch.autograd.grad(y.square().sum(), x, create_graph=True)[0] for y in results]
+    assert_same_gradients(*(slope.square().sum() for slope in slopes), [x, *flows[0].parameters()])
+
+
+def test_frozen_weights_strided_points_and_results_changed_in_place():
+    field = mlp(affine=True)
+    field.layers[1].requires_grad_(False)
+    x = points(3, 12).T[::2].requires_grad_()
+    losses = [flow.to_base(x).mul_(2).square().sum() for flow in twins(field)]
+    assert_same_gradients(*losses, [x, *(p for p in field.parameters() if p.requires_grad)])
+
+
+def test_a_weight_changed_before_the_backward_pass_raises():
+    flow = twins(mlp())[0]
+    loss = flow.to_base(points(2, 3)).sum()
+    with torch.no_grad():
+        flow.field.layers[0].weight.add_(1)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        loss.backward()
+
+
+def test_a_bad_sample_spoils_no_other_and_is_named():
+    x = points(20, 3)
+    x[17, 1] = math.nan
+    flows = twins(mlp())
+    found, expected = (flow.derivatives(x) for flow in flows)
+    torch.testing.assert_close(found, expected, equal_nan=True)
+    assert found.log_prob.isnan().nonzero().tolist() == [[17]]
+    flows[0].solver = cnf.Solver()
+    with pytest.raises(solvers.NonFiniteError, match="in sample 17"):
+        flows[0].log_prob(x)
+
+
+def test_a_span_of_no_length_and_inference_mode():
+    flows, x = twins(mlp(), solver=cnf.Solver()), points(3, 3)
+    assert_agree(flows, "log_prob", x, t=0.0)
+    with torch.inference_mode():
+        assert_close(flows[0].log_prob(x), flows[1].log_prob(x))
+
+
+@pytest.mark.parametrize(
+    ("options", "t"),
+    [
+        ({"solver": cnf.Solver(adjoint="backsolve")}, None),
+        ({"solver": cnf.Solver("torchdiffeq:dopri5")}, None),
+        ({"memory_budget": 1000}, None),
+        ({}, torch.tensor(0.5, dtype=torch.float64, requires_grad=True)),
+    ],
+)
+def test_what_it_cannot_do_goes_to_torch_compile(options, t):
+    with pytest.raises(LookupError, match="not fused"):
+        twins(mlp(), **options)[0].log_prob(points(2, 3), t=t)
