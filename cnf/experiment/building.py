@@ -10,8 +10,6 @@ from torch import nn
 from cnf.data.columns import Columns
 from cnf.errors import InputError
 from cnf.experiment.config import ModelConfig, SolverConfig, TraceConfig
-from cnf.experiment.soap import Soap
-from cnf.experiment.train_config import TrainConfig
 from cnf.fields.mlp import MLP
 from cnf.flow.estimators import Hutchinson, HutchPlusPlus
 from cnf.flow.transforms import ColumnTransform
@@ -19,6 +17,7 @@ from solvers import Solver
 
 FIRST_AUTOMATIC_STEPS = 4
 _MOST_WEIGHTS = 500_000_000
+_MOST_WHITENED_COLUMNS = 1000  # by `warp`, as the cost grows with their cube
 
 
 class Architecture(BaseModel):
@@ -32,11 +31,14 @@ class Architecture(BaseModel):
     blocks: int
     t1: float
     whiten: bool
+    warp: bool
 
     @classmethod
-    def of(cls, model: ModelConfig) -> "Architecture":
+    def of(cls, model: ModelConfig, dim: int = 1) -> "Architecture":
         shared = model.model_dump(include=set(cls.model_fields))
-        return cls(**shared, whiten=model.transform.kind == "whiten")
+        kind = model.transform.kind
+        whiten = kind == "whiten" or (kind == "warp" and dim <= _MOST_WHITENED_COLUMNS)
+        return cls(**shared, whiten=whiten, warp=kind == "warp")
 
 
 class Weights(nn.Module):
@@ -56,7 +58,7 @@ def build_blocks(shape: Architecture, columns: Columns, seed: int = 0) -> nn.Mod
     count = shape.blocks * sum(a * b for a, b in pairwise(widths))
     if count > _MOST_WEIGHTS:
         raise InputError(f"The model would have {count:,} weights; lower model.hidden.")
-    options: dict[str, Any] = shape.model_dump(exclude={"hidden", "blocks", "whiten"})
+    options: dict[str, Any] = shape.model_dump(exclude={"hidden", "blocks", "whiten", "warp"})
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return nn.ModuleList(
@@ -67,7 +69,7 @@ def build_blocks(shape: Architecture, columns: Columns, seed: int = 0) -> nn.Mod
 
 def transform_options(shape: Architecture, columns: Columns) -> dict[str, Any]:
     lower, upper = zip(*(column.bounds for column in columns.modelled), strict=True)
-    return {"lower": list(lower), "upper": list(upper), "whiten": shape.whiten}
+    return {"lower": list(lower), "upper": list(upper), "whiten": shape.whiten, "warp": shape.warp}
 
 
 def build_solver(config: SolverConfig) -> Solver:
@@ -78,13 +80,6 @@ def build_solver(config: SolverConfig) -> Solver:
         return Solver(**options)
     except ValueError as error:
         raise InputError(f"In the config's solver section: {error}") from None
-
-
-def build_optimizer(config: TrainConfig, flow: nn.Module) -> torch.optim.Optimizer:
-    if config.optimizer == "soap":
-        return Soap(flow.parameters(), config.learning_rate, config.momentum)
-    betas = (config.momentum, 0.999)
-    return torch.optim.Adam(flow.parameters(), config.learning_rate, betas, fused=True)
 
 
 def converged_solver(dtype: torch.dtype) -> Solver:

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 
 from cnf.errors import quoted
 from cnf.experiment.data_config import DataConfig
-from cnf.experiment.objective_config import BaseConfig, ObjectiveConfig
+from cnf.experiment.objective_config import DATA_OBJECTIVES, BaseConfig, ObjectiveConfig
 from cnf.experiment.sections import Section
 from cnf.experiment.train_config import TrainConfig
 from cnf.experiment.values import (
@@ -33,9 +33,17 @@ _EQUATION_TRAINING: dict[str, Any] = {"optimizer": "soap", "learning_rate": 2e-2
 class TransformConfig(Section):
     shorthand = "kind"
 
-    kind: Annotated[str, choice(["standardize", "whiten"])] = "standardize"
-    positive: Names = []
-    bounded: dict[str, list[Number | None]] = {}
+    kind: Annotated[str, choice(["standardize", "whiten", "warp"])] = Field(
+        "standardize",
+        description="`whiten` also removes correlations, and `warp` first removes skew and heavy "
+        "tails. Data with the standard normal base: `warp`.",
+    )
+    positive: Names = Field([], description="Columns that are above 0.")
+    bounded: dict[str, list[Number | None]] = Field(
+        {},
+        description="`{column: [lower, upper]}`, with `null` for an open end. Values must lie "
+        "strictly inside.",
+    )
 
     @model_validator(mode="after")
     def _ordered_bounds(self) -> Self:
@@ -56,28 +64,59 @@ class TransformConfig(Section):
 
 
 class ModelConfig(Section):
-    dim: Annotated[Count, Field(le=10**5)] | None = None
-    hidden: Widths = [128, 128]
-    activation: Annotated[str, choice(_ACTIVATIONS)] = "silu"
-    time: Annotated[str, choice(["gate", "concat", "none"])] = "gate"
-    time_degree: Annotated[Count, Field(le=100)] = 1
-    affine: bool = False
-    blocks: Annotated[Count, Field(le=1000)] = 1
-    t1: Positive = 1.0
-    base: BaseConfig = Field(default_factory=BaseConfig)
-    transform: TransformConfig = Field(default_factory=TransformConfig)
+    dim: Annotated[Count, Field(le=10**5)] | None = Field(
+        None, description="The number of coordinates. An equation needs it."
+    )
+    hidden: Widths = Field(
+        [128, 128],
+        description="The layers' widths; add blocks before a third layer. Equations: `[32, 32]`.",
+    )
+    activation: Annotated[str, choice(_ACTIVATIONS)] = Field(
+        "silu", description="The hidden layers' smooth function."
+    )
+    time: Annotated[str, choice(["gate", "concat", "none"])] = Field(
+        "gate", description="How time reaches the layers."
+    )
+    time_degree: Annotated[Count, Field(le=100)] = Field(
+        1, description="The degree of the layers' polynomials in time. Equations: 4."
+    )
+    affine: bool = Field(False, description="Add A(t) z + b(t) to the field. Equations: `true`.")
+    blocks: Annotated[Count, Field(le=1000)] = Field(
+        1, description="Networks that share the time span, one after another."
+    )
+    t1: Positive = Field(1.0, description="The time of the data; the base is at 0.")
+    base: BaseConfig = Field(
+        default_factory=BaseConfig, description="The density at t = 0, before the transform."
+    )
+    transform: TransformConfig = Field(
+        default_factory=TransformConfig,
+        description="The fixed map from the flow's space to the table's units. For an equation it "
+        "only imposes bounds, on `x1`, `x2` and so on.",
+    )
 
 
 class SolverConfig(Section):
     shorthand = "method"
 
-    method: str = "tsit5"
-    steps: Annotated[Count | Literal["auto"] | None, or_auto("a whole number above 0")] = None
-    rtol: Positive = 1e-5
-    atol: Positive = 1e-5
-    max_steps: Count = 10_000
-    max_step_size: Positive | None = None
-    adjoint: Annotated[str, choice(["direct", "checkpoint", "backsolve"])] = "direct"
+    method: str = Field(
+        "tsit5",
+        description="`euler`, `midpoint`, `rk4`, `bosh3`, `tsit5`, `dopri5`, `torchdiffeq:NAME` or "
+        "`scipy:NAME`. With fixed steps: `rk4`.",
+    )
+    steps: Annotated[Count | Literal["auto"] | None, or_auto("a whole number above 0")] = Field(
+        None,
+        description="Equal steps for each block, or `null` for adaptive ones. It is `auto`, which "
+        "adds steps as needed, unless another key speaks of adaptive steps.",
+    )
+    rtol: Positive = Field(1e-5, description="The relative tolerance of adaptive steps.")
+    atol: Positive = Field(1e-5, description="The absolute tolerance of adaptive steps.")
+    max_steps: Count = Field(10_000, description="The most adaptive steps in a solve.")
+    max_step_size: Positive | None = Field(None, description="The longest adaptive step.")
+    adjoint: Annotated[str, choice(["direct", "checkpoint", "backsolve"])] = Field(
+        "direct",
+        description="`direct` is fastest, and `backsolve` takes constant memory. Adaptive steps: "
+        "`checkpoint`; SciPy's methods: `backsolve`.",
+    )
 
     @model_validator(mode="after")
     def _fixed_unless_asked(self) -> Self:
@@ -100,9 +139,15 @@ class SolverConfig(Section):
 class TraceConfig(Section):
     shorthand = "kind"
 
-    kind: Annotated[str, choice(["exact", "hutchinson", "hutchplusplus"])] = "exact"
-    probes: Count | None = None
-    noise: Annotated[str, choice(["rademacher", "gaussian"])] | None = None
+    kind: Annotated[str, choice(["exact", "hutchinson", "hutchplusplus"])] = Field(
+        "exact", description="How training steps get the divergence. Figures use the exact one."
+    )
+    probes: Count | None = Field(
+        None, description="Random vectors for each row: at least 1, or 2 for `hutchplusplus`."
+    )
+    noise: Annotated[str, choice(["rademacher", "gaussian"])] | None = Field(
+        None, description="The probes' distribution; by default `rademacher`."
+    )
 
     @model_validator(mode="after")
     def _keys_of_the_kind(self) -> Self:
@@ -118,15 +163,30 @@ class TraceConfig(Section):
 
 
 class Config(Section):
-    data: DataConfig | None = None
-    model: ModelConfig = Field(default_factory=ModelConfig)
-    solver: SolverConfig = Field(default_factory=SolverConfig)
-    trace: TraceConfig = Field(default_factory=TraceConfig)
-    objective: ObjectiveConfig = Field(default_factory=ObjectiveConfig)
-    train: TrainConfig = Field(default_factory=TrainConfig)
-    seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
-    device: str = "auto"
-    dtype: Annotated[str, choice(["float32", "float64"])] = "float32"
+    data: DataConfig | None = Field(None, description="The rows to fit. An equation has none.")
+    model: ModelConfig = Field(default_factory=ModelConfig, description="The flow's shape.")
+    solver: SolverConfig = Field(
+        default_factory=SolverConfig,
+        description="The solver of training. Validation and saved runs use a converged one.",
+    )
+    trace: TraceConfig = Field(default_factory=TraceConfig, description="The trace of training.")
+    objective: ObjectiveConfig = Field(
+        default_factory=ObjectiveConfig, description="What training minimises."
+    )
+    train: TrainConfig = Field(
+        default_factory=TrainConfig, description="The optimiser and its budget."
+    )
+    seed: Annotated[Whole, Field(ge=0, lt=2**63)] = Field(
+        0, description="Fixes the split, the first weights, the batches and the probes."
+    )
+    device: str = Field(
+        "auto", description="`cpu`, `cuda`, `cuda:N`, or `auto`, which takes CUDA if there is any."
+    )
+    dtype: Annotated[str, choice(["float32", "float64"])] = Field(
+        "float32",
+        description="The precision of training. If float32 would blur a column, the saved flow is "
+        "float64.",
+    )
 
     @field_validator("device")
     @classmethod
@@ -138,11 +198,17 @@ class Config(Section):
     @model_validator(mode="after")
     def _objective_has_its_data(self) -> Self:
         kind = self.objective.kind
-        if kind == "likelihood":
+        if kind in DATA_OBJECTIVES:
             if self.data is None:
                 raise ValueError(
                     "there is no data to fit; add a line such as data: {path: table.csv}."
                 )
+            if kind == "flow_matching" and self.trace.kind != "exact":
+                raise ValueError("flow matching takes no trace; remove the trace section.")
+            # Any other base was chosen for the standardised columns, which a warp would move.
+            transform = self.model.transform
+            if self.model.base.kind == "normal" and "kind" not in transform.model_fields_set:
+                transform.kind = "warp"
             return self
         if self.data is not None:
             raise ValueError(f"the objective {kind} uses no data; remove the data section.")
@@ -152,6 +218,8 @@ class Config(Section):
             raise ValueError(
                 f"the objective {kind} takes the exact trace; remove the trace section."
             )
+        if self.model.transform.kind == "warp":
+            raise ValueError(f"the objective {kind} has no data to warp; remove transform.kind.")
         for section, defaults in ((self.model, _EQUATION_MODEL), (self.train, _EQUATION_TRAINING)):
             for key in defaults.keys() - section.model_fields_set:
                 setattr(section, key, copy.copy(defaults[key]))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import yaml
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 from safetensors import SafetensorError
 
 from cnf.data.columns import Columns
@@ -16,7 +16,7 @@ from cnf.errors import InputError
 from cnf.experiment.building import Architecture
 from cnf.experiment.initial import Base
 
-FORMAT = 1
+FORMAT = 2
 KIND = "cnf-toolkit run"
 
 MANIFEST = "run.json"
@@ -41,6 +41,13 @@ class Manifest(BaseModel):
     model: Architecture
     columns: Columns
     base: Base | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _brought_up_to_date(cls, plain: dict[str, Any]) -> dict[str, Any]:
+        if plain.get("format") == 1:
+            return {**plain, "format": 2, "model": {**plain["model"], "warp": False}}
+        return plain
 
 
 def is_run(folder: Path) -> bool:

@@ -75,7 +75,7 @@ def initial_model(
         own = _own_base(given.source, dim)
     else:
         base = describe_base(given, dim)
-    shape = Architecture.of(config.model)
+    shape = Architecture.of(config.model, dim)
     manifest = layout.Manifest.model_validate(
         {
             "written_by": _our_version(),

@@ -8,6 +8,8 @@ from cnf.errors import quoted
 from cnf.experiment.sections import Kinded
 from cnf.experiment.values import Count, Number, Positive, Share, Weight, choice
 
+DATA_OBJECTIVES = ("likelihood", "flow_matching")
+
 Finite = Annotated[Number, Field(allow_inf_nan=False)]
 
 
@@ -55,8 +57,10 @@ _DIFFUSION = _either(
 class _WithMixture(Kinded):
     required = ("means", "path")
 
-    means: Matrix | None = None
-    weights: list[Positive] | None = None
+    means: Matrix | None = Field(None, description="The centres of the mixture's Gaussians.")
+    weights: list[Positive] | None = Field(
+        None, description="A weight for each mean; without them, each weighs 1."
+    )
 
     @model_validator(mode="after")
     def _one_weight_a_mean(self) -> Self:
@@ -74,12 +78,22 @@ class BaseConfig(_WithMixture):
         "own": ("source",),
     }
 
-    kind: Annotated[str, choice(keys)] = "normal"
-    mean: Numbers = 0.0
-    scale: Sizes = 1.0
-    covariance: Matrix | None = None
-    path: str | None = None
-    source: Source = None
+    kind: Annotated[str, choice(keys)] = Field(
+        "normal", description="The standard normal, a Gaussian, a mixture, a run or your own."
+    )
+    mean: Numbers = Field(0.0, description="The Gaussian's mean: a number or a list.")
+    scale: Sizes = Field(1.0, description="The standard deviations: a number or a list.")
+    covariance: Matrix | None = Field(
+        None, description="A covariance matrix, which `scale` multiplies on both sides."
+    )
+    path: str | None = Field(
+        None, description="An earlier run, whose final density is copied into the new one."
+    )
+    source: Source = Field(
+        None,
+        description="`file.py:name` of a torch distribution, or of a function that returns one. "
+        "With `run`, that run's own base.",
+    )
 
 
 class DriftConfig(Kinded):
@@ -89,14 +103,20 @@ class DriftConfig(Kinded):
         "own": ("source",),
     }
 
-    kind: Annotated[str, choice(keys)]
-    rate: Finite = 1.0
-    last_rate: Finite | None = None
-    rotation: Finite = 0.0
-    matrix: Matrix | None = None
-    centre: Numbers = 0.0
-    depth: Positive = 1.0
-    source: Source = None
+    kind: Annotated[str, choice(keys)] = Field(
+        description="b = A (centre - x), b = (depth (x1 - x1^3), -x2, ...), or your own."
+    )
+    rate: Finite = Field(1.0, description="The first entry of A's diagonal.")
+    last_rate: Finite | None = Field(
+        None, description="The last entry, to which the diagonal runs evenly; by default `rate`."
+    )
+    rotation: Finite = Field(
+        0.0, description="A's entries just above the diagonal, and their negative just below."
+    )
+    matrix: Matrix | None = Field(None, description="A itself, in place of rates and rotation.")
+    centre: Numbers = Field(0.0, description="Where the drift vanishes: a number or a list.")
+    depth: Positive = Field(1.0, description="The strength of the double well.")
+    source: Source = Field(None, description="`file.py:name` or `module:name` of drift(t, x).")
 
 
 class PotentialConfig(Kinded):
@@ -107,10 +127,15 @@ class PotentialConfig(Kinded):
         "own": ("source",),
     }
 
-    kind: Annotated[str, choice(keys)]
-    stiffness: Positive | None = None
-    coefficient: Positive = 1.0
-    source: Source = None
+    kind: Annotated[str, choice(keys)] = Field(
+        description="V = stiffness x^2 / 2 or coefficient x^4, summed; the first plus 1 / r12 for "
+        "two particles in 3-D; or your own."
+    )
+    stiffness: Positive | None = Field(
+        None, description="The spring constant: by default 1, and 0.25 for `hooke`."
+    )
+    coefficient: Positive = Field(1.0, description="The factor of x^4.")
+    source: Source = Field(None, description="`file.py:name` or `module:name` of potential(x).")
 
     @model_validator(mode="after")
     def _usual_stiffness(self) -> Self:
@@ -122,14 +147,17 @@ class PotentialConfig(Kinded):
 class TargetConfig(_WithMixture):
     keys: ClassVar = {"mixture": ("means", "scale", "weights"), "own": ("source",)}
 
-    kind: Annotated[str, choice(keys)]
-    scale: Positive = 1.0
-    source: Source = None
+    kind: Annotated[str, choice(keys)] = Field(description="A sum of Gaussian bumps, or your own.")
+    scale: Positive = Field(1.0, description="The standard deviation of each bump.")
+    source: Source = Field(
+        None, description="`file.py:name` or `module:name` of the unnormalised log-density."
+    )
 
 
 class ObjectiveConfig(Kinded):
     keys: ClassVar = {
-        "likelihood": ("kinetic", "jacobian_norm"),
+        "likelihood": ("kinetic", "jacobian_norm", "noise", "warm_start", "pairing"),
+        "flow_matching": ("pairing",),
         "fokker_planck": (
             *("drift", "diffusion", "stationary", "matching_weight", "residual_weight"),
             *("directions", "robust", "time_points", "grading", "emphasis"),
@@ -139,20 +167,56 @@ class ObjectiveConfig(Kinded):
     }
     required = ("drift", "diffusion", "potential", "target")
 
-    kind: Annotated[str, choice(keys)] = "likelihood"
-    kinetic: Weight = 0.0
-    jacobian_norm: Weight = 0.0
-    drift: DriftConfig | None = None
-    diffusion: Annotated[Any, _DIFFUSION] = None
-    stationary: bool = False
-    matching_weight: Weight = 1.0
-    residual_weight: Weight = 0.0
-    directions: Count | None = None
-    robust: bool = True
-    time_points: Annotated[Count, Field(le=1000)] = 8
-    grading: Annotated[Positive, Field(ge=1)] = 1.0
-    emphasis: Weight = 0.0
-    potential: PotentialConfig | None = None
-    masses: Sizes = 1.0
-    target: TargetConfig | None = None
-    annealing: Share = 0.5
+    kind: Annotated[str, choice(keys)] = Field(
+        "likelihood", description="The first two fit data, and the others solve an equation."
+    )
+    kinetic: Weight = Field(0.0, description="The weight of the integral of the squared velocity.")
+    jacobian_norm: Weight = Field(
+        0.0, description="The weight of the integral of the Jacobian's squared Frobenius norm."
+    )
+    noise: Share = Field(
+        0.0,
+        description="The standard deviation of noise on the transformed rows, which fades to none.",
+    )
+    warm_start: Share = Field(
+        0.0, description="The share of the budget that goes to flow matching first."
+    )
+    pairing: Annotated[str, choice(["independent", "optimal_transport"])] = Field(
+        "independent", description="How flow matching pairs a batch's rows with base samples."
+    )
+    drift: DriftConfig | None = Field(
+        None, description="The drift b: a section, its kind, or `file.py:name`."
+    )
+    diffusion: Annotated[Any, _DIFFUSION] = Field(
+        None, description="D: a number, a list, a list of rows, or `file.py:name`."
+    )
+    stationary: bool = Field(False, description="Solve for the density that does not change.")
+    matching_weight: Weight = Field(1.0, description="The weight of the velocity's squared error.")
+    residual_weight: Weight = Field(0.0, description="The weight of log p's squared residual.")
+    directions: Count | None = Field(
+        None, description="Estimate the residual's curvature from this many random directions."
+    )
+    robust: bool = Field(True, description="Errors above the batch's mean count linearly.")
+    time_points: Annotated[Count, Field(le=1000)] = Field(
+        8, description="Random times for each block."
+    )
+    grading: Annotated[Positive, Field(ge=1)] = Field(
+        1.0, description="Above 1, the times crowd towards the start."
+    )
+    emphasis: Weight = Field(0.0, description="Times count in proportion to t to this power.")
+    potential: PotentialConfig | None = Field(
+        None, description="The potential V: a section, its kind, or `file.py:name`."
+    )
+    masses: Sizes = Field(1.0, description="A mass, or one for each coordinate.")
+    target: TargetConfig | None = Field(
+        None, description="The unnormalised density: a section, or `file.py:name`."
+    )
+    annealing: Share = Field(
+        0.5, description="The share of training over which the aim moves from base to target."
+    )
+
+    @model_validator(mode="after")
+    def _pairing_has_a_use(self) -> Self:
+        if self.kind == "likelihood" and self.pairing != "independent" and not self.warm_start:
+            raise ValueError("only flow matching pairs rows; set warm_start, or remove pairing.")
+        return self

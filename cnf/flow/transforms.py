@@ -10,17 +10,19 @@ from torch.distributions import Transform, constraints
 from torch.nn import functional
 
 from cnf.checks import whole_number
+from cnf.flow.gaussianizing import fit_warp, shrunk_correlation
 
 Bounds = Sequence[float] | Tensor | None
 
 
 class ColumnTransform(Transform, nn.Module):
-    """Maps a flow's space to the data's: x = bound(shift + scale * (mixing @ y)).
+    """Maps a flow's space to the data's: x = bound(warp(shift + scale * (mixing @ y))).
 
     `lower` and `upper` hold each column's bounds, with -inf and inf for none. A column with one
     bound takes an exponential, and one with two a logistic function. `mixing` is lower
-    triangular, and present only with `whiten=True`. All are buffers: they move with the flow and
-    are part of its state. `fit` estimates them from data.
+    triangular, and present only with `whiten=True`. With `warp=True`, warp(u) is
+    knee + width * sinh(u), which gives columns their skew and heavy tails. All are buffers: they
+    move with the flow and are part of its state. `fit` estimates them from data.
 
     >>> import cnf, torch
     >>> data = torch.tensor([[1.0, 100.0], [3.0, 300.0]])
@@ -40,9 +42,18 @@ class ColumnTransform(Transform, nn.Module):
     scale: Tensor
     mixing: Tensor | None
     unmixing: Tensor | None
+    knee: Tensor
+    width: Tensor
+    warped = False
 
     def __init__(
-        self, dim: int, *, lower: Bounds = None, upper: Bounds = None, whiten: bool = False
+        self,
+        dim: int,
+        *,
+        lower: Bounds = None,
+        upper: Bounds = None,
+        whiten: bool = False,
+        warp: bool = False,
     ) -> None:
         nn.Module.__init__(self)
         self._cache_size, self._inv = 0, None
@@ -57,27 +68,52 @@ class ColumnTransform(Transform, nn.Module):
         self.register_buffer("scale", torch.ones(dim))
         self.register_buffer("mixing", torch.eye(dim) if whiten else None)
         self.register_buffer("unmixing", torch.eye(dim) if whiten else None)
+        if warp:
+            self.warped = True
+            self.register_buffer("knee", torch.zeros(dim))
+            self.register_buffer("width", torch.ones(dim))
 
     @classmethod
     def fit(
-        cls, data: Tensor, *, lower: Bounds = None, upper: Bounds = None, whiten: bool = False
+        cls,
+        data: Tensor,
+        *,
+        lower: Bounds = None,
+        upper: Bounds = None,
+        whiten: bool = False,
+        warp: bool = False,
     ) -> "ColumnTransform":
-        """Return the transform whose inverse gives `data`, `(rows, dim)`, mean 0 and variance 1."""
+        """Return the transform whose inverse gives `data`, `(rows, dim)`, mean 0 and variance 1.
+
+        `warp=True` makes the columns without bounds as nearly Gaussian as it can. It also whitens
+        only as far as the rows bear out, so it accepts few rows and dependent columns.
+        """
         if data.ndim != 2 or len(data) < 2 or not data.is_floating_point():
             raise ValueError(
                 f"data must be floating-point with at least two rows, (rows, dim), "
                 f"got {data.dtype} of shape {tuple(data.shape)}."
             )
         dim = data.shape[1]
-        transform = cls(dim, lower=lower, upper=upper, whiten=whiten).double()
+        transform = cls(dim, lower=lower, upper=upper, whiten=whiten, warp=warp).double()
         transform.lower = _bounds("lower", lower, dim, -math.inf)
         transform.upper = _bounds("upper", upper, dim, math.inf)
         free = transform._unbound(data.detach().cpu().double())
         _require(free.isfinite().all(0), "has values that are not strictly inside its bounds")
+        _require(free.amax(0) > free.amin(0), "is constant, so it has no density")
+        if warp:
+            # An exponential of a sinh would overflow, so a bound takes the warp's place.
+            straight = transform.lower.isfinite() | transform.upper.isfinite()
+            found = fit_warp(free.numpy(), straight.numpy())
+            transform.knee, transform.width = map(torch.from_numpy, found)
+            free = transform._unwarp(free)
         transform.scale, transform.shift = torch.std_mean(free, 0, correction=0)
-        _require(transform.scale > 0, "is constant, so it has no density")
         if whiten:
-            correlation = torch.atleast_2d(torch.corrcoef(free.T))
+            standard = (free - transform.shift) / transform.scale
+            correlation = (
+                torch.from_numpy(shrunk_correlation(standard.numpy()))
+                if warp
+                else torch.atleast_2d(torch.corrcoef(free.T))
+            )
             mixing, failed_at = torch.linalg.cholesky_ex(correlation)
             independent = (mixing.diagonal() > 1e-6) & (torch.arange(dim) + 1 != failed_at)
             _require(independent, "is a combination of the columns before it")
@@ -86,7 +122,7 @@ class ColumnTransform(Transform, nn.Module):
         return transform.to(data)
 
     def _call(self, y: Tensor) -> Tensor:
-        u = self._affine(y)
+        u = self._warp(self._affine(y))
         if not self.bounded:
             return u
         below, above, low, high = self._limits()
@@ -96,7 +132,7 @@ class ColumnTransform(Transform, nn.Module):
         return torch.where(below & above, low + (high - low) * u.sigmoid(), x)
 
     def _inverse(self, x: Tensor) -> Tensor:
-        y = (self._unbound(x) - self.shift) / self.scale
+        y = (self._unwarp(self._unbound(x)) - self.shift) / self.scale
         return y if self.unmixing is None else functional.linear(y, self.unmixing)
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
@@ -104,18 +140,29 @@ class ColumnTransform(Transform, nn.Module):
         constant = self.scale.log().sum()
         if self.mixing is not None:
             constant = constant + self.mixing.diagonal().log().sum()
-        if not self.bounded:
+        if not self.bounded and not self.warped:
             return constant.expand(x.shape[:-1])
+        u, unbounded = self._affine(x), constant
+        if self.warped:
+            unbounded = constant + self.width.log().sum() + u.cosh().log().sum(-1)
+        if not self.bounded:
+            return unbounded
         below, above, low, high = self._limits()
-        u = self._affine(x)
+        u = self._warp(u)
         width = torch.where(below & above, high - low, 1.0)
         logistic = width.log() - functional.softplus(u) - functional.softplus(-u)
         one_sided = torch.where(below | above, u, 0.0)
-        return constant + torch.where(below & above, logistic, one_sided).sum(-1)
+        return unbounded + torch.where(below & above, logistic, one_sided).sum(-1)
 
     def _affine(self, y: Tensor) -> Tensor:
         y = y if self.mixing is None else functional.linear(y, self.mixing)
         return self.shift + self.scale * y
+
+    def _warp(self, u: Tensor) -> Tensor:
+        return self.knee + self.width * u.sinh() if self.warped else u
+
+    def _unwarp(self, x: Tensor) -> Tensor:
+        return ((x - self.knee) / self.width).asinh() if self.warped else x
 
     def _unbound(self, x: Tensor) -> Tensor:
         if not self.bounded:
@@ -134,8 +181,8 @@ class ColumnTransform(Transform, nn.Module):
         return {**nn.Module.__getstate__(self), "_inv": None}
 
     def __repr__(self) -> str:
-        whiten = self.mixing is not None
-        return f"ColumnTransform({len(self.shift)}, bounded={self.bounded}, whiten={whiten})"
+        bounded, whiten, warp = self.bounded, self.mixing is not None, self.warped
+        return f"ColumnTransform({len(self.shift)}, {bounded=}, {whiten=}, {warp=})"
 
 
 def _bounds(name: str, given: Bounds, dim: int, default: float) -> Tensor:

@@ -19,15 +19,18 @@ def double(*values):
     return torch.tensor(values, dtype=torch.float64)
 
 
-def columns(whiten):
+def columns(whiten, upper=0, warp=False):
     data = torch.stack([points(20).exp() + 1, torch.rand(20).double() * 3, -points(20).exp()], 1)
-    return cnf.ColumnTransform.fit(data, lower=[1, -1, -INF], upper=[INF, 3, 0], whiten=whiten)
+    bounds = {"lower": [1, -1, -INF], "upper": [INF, 3, upper]}
+    return cnf.ColumnTransform.fit(data, **bounds, whiten=whiten, warp=warp)
 
 
 TRANSFORMS = {
     "standardising": lambda: cnf.ColumnTransform.fit(points(9, 3) * double(0.1, 1, 30) + 5),
     "bounded columns": lambda: columns(False),
     "whitened bounded columns": lambda: columns(True),
+    "warped": lambda: cnf.ColumnTransform.fit(points(40, 3).exp(), warp=True),
+    "warped beside bounded columns": lambda: columns(True, upper=INF, warp=True),
     "affine": lambda: D.AffineTransform(double(1, 2, 3), double(0.5, -2, 3)),
     "exp": D.ExpTransform,
     "interval": lambda: D.ComposeTransform(

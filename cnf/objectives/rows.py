@@ -1,0 +1,74 @@
+"""What the objectives that fit rows of data share: their batches, and their yardstick."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cnf.flow.model import CNF
+
+
+class Rows(NamedTuple):
+    """Points in the flow's space, and what their log-density gains in the table's units."""
+
+    x: Tensor
+    context: Tensor | None
+    log_jacobian: Tensor
+
+    def take(self, index: Tensor | slice) -> "Rows":
+        context = None if self.context is None else self.context[index]
+        return Rows(self.x[index], context, self.log_jacobian[index])
+
+
+Redraw = Callable[[Tensor, torch.Generator], Rows]
+"""Returns the training rows at some indices, each at a fresh place in its rounding cell."""
+
+
+class RowObjective:
+    """Deals batches of training rows, and judges weights by the likelihood of validation rows."""
+
+    margin = 0.0
+
+    def __init__(
+        self, training: Rows, validation: Rows, batch_size: int, redraw: Redraw | None = None
+    ) -> None:
+        self.training, self.validation = training, validation
+        self.batch_size = min(batch_size, len(training.x))
+        self._redraw = redraw
+        self._queue = torch.empty(0, dtype=torch.long, device=training.x.device)
+
+    def validation_losses(self, flow: CNF) -> Tensor:
+        x, context, log_jacobian = self.validation
+        return -(flow.log_prob(x, context=context) + log_jacobian)
+
+    def nat(self, loss: float) -> float:
+        return 1.0
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"queue": self._queue.clone()}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self._queue = state["queue"].to(self._queue)
+
+    def batch(self, generator: torch.Generator, noise: float = 0.0) -> Rows:
+        """Return the next whole batch, with `noise` of its spread replaced by Gaussian noise.
+
+        Whitened rows so keep their mean and covariance, and lose only detail.
+        """
+        index = self._next_indices(generator)
+        rows = self.training.take(index) if self._redraw is None else self._redraw(index, generator)
+        if not noise:
+            return rows
+        blur = torch.empty_like(rows.x).normal_(0, noise, generator=generator)
+        return rows._replace(x=blur.add_(rows.x, alpha=math.sqrt(1 - noise**2)))
+
+    def _next_indices(self, generator: torch.Generator) -> Tensor:
+        """Deal from shuffled epochs laid end to end: batches of one size compile only once."""
+        if len(self._queue) < self.batch_size:
+            rows, device = len(self.training.x), self._queue.device
+            epoch = torch.randperm(rows, generator=generator, device=device)
+            self._queue = torch.cat([self._queue, epoch])
+        batch, self._queue = self._queue[: self.batch_size], self._queue[self.batch_size :]
+        return batch
