@@ -3,12 +3,13 @@
 import math
 import time
 from collections.abc import Callable
+from typing import Any
 
-_WARM_UP = 0.02
+_RISE = 0.02
 
 
 class Budget:
-    """Ends at `steps`, or `seconds` after it was made, whichever comes first."""
+    """Ends at `steps` or after `seconds`, whichever comes first. Its clock starts with it."""
 
     def __init__(
         self,
@@ -34,13 +35,24 @@ class Budget:
             self._first_step_ended = elapsed
         shares = [] if self.steps is None else [step / self.steps]
         if self.seconds is not None:
-            # Reading and compiling count against the deadline, but must not eat the warm-up.
+            # Reading and compiling count against the deadline, but must not eat the rate's rise.
             span = self.seconds - self.reserve - self._first_step_ended
             shares.append((elapsed - self._first_step_ended) / span if span > 0 else 1.0)
         return min(1.0, max(shares))
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"elapsed": self.elapsed, "reserve": self.reserve, "first": self._first_step_ended}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Add the seconds of earlier sittings to those that this one has taken so far."""
+        self._start -= state["elapsed"]
+        self.reserve, self._first_step_ended = state["reserve"], state["first"]
+
+
+def rise(spent: float) -> float:
+    return min(1.0, 0.1 + 0.9 * spent / _RISE)
+
 
 def learning_rate_factor(spent: float) -> float:
     """A short linear rise, then half a cosine down to zero."""
-    rise = min(1.0, 0.1 + 0.9 * spent / _WARM_UP)
-    return rise * (1 + math.cos(math.pi * spent)) / 2
+    return rise(spent) * (1 + math.cos(math.pi * spent)) / 2

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -9,11 +10,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+import filelock
+
 from cnf.data.files import flush_to_disk
 from cnf.errors import InputError, notify
-from cnf.experiment.folder import FILES, is_run
+from cnf.experiment.checkpoints import Checkpoints, flush_folder
+from cnf.experiment.folder import FILES, LOG, is_run
 
 DEFAULT_PARENT = Path("runs")
+CHECKPOINTS = "checkpoints"
+LOCK = ".training.lock"
+# A training that is to replace a run keeps its checkpoints and its log here until it finishes.
+_REPLACEMENT = "replacement"
+_SCRATCH = re.compile(r"\.(partial|previous)-\w{8}")
 
 
 class Destination:
@@ -23,87 +32,182 @@ class Destination:
     point or the working folder, or hold files that the user has added to an earlier run.
     """
 
-    def __init__(self, out: str | os.PathLike[str] | None, name: str, *, overwrite: bool) -> None:
+    def __init__(
+        self,
+        out: str | os.PathLike[str] | None,
+        name: str,
+        *,
+        overwrite: bool,
+        resume: bool = False,
+    ) -> None:
         if out is None and overwrite:
             raise InputError("--overwrite needs to know which run to replace; give --out as well.")
-        self._overwrite = overwrite
+        if out is None and resume:
+            out = _latest_folder(DEFAULT_PARENT / name)
         self.folder = DEFAULT_PARENT / name if out is None else Path(out).expanduser()
         self._created = out is None or not self.folder.exists()
         try:
             if out is None:
                 self.folder = _fresh_folder(self.folder)
             else:
-                self._refuse_if_taken()
+                self._refuse_if_foreign()
                 self.folder.mkdir(parents=True, exist_ok=True)
-            os.rmdir(self._scratch("partial"))
+            os.rmdir(_scratch(self.folder, "partial"))
+            self._lock = _locked(self.folder)
         except OSError as error:
             raise InputError(
                 f"Cannot write to {self.folder} ({error.strerror}); choose another --out."
             ) from None
+        self._own = Checkpoints(self.folder / CHECKPOINTS)
+        replacement = Checkpoints(self._own.folder / _REPLACEMENT)
+        try:
+            self._replacing = self._will_replace(bool(replacement.files()), overwrite, resume)
+        except InputError:
+            self._lock.release()
+            raise
+        self.checkpoints = replacement if self._replacing else self._own
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._created:
+        with suppress(OSError):
+            self.checkpoints.folder.rmdir()  # only if nothing was saved
+        unused = False
+        with suppress(OSError):
+            unused = self._created and {path.name for path in self.folder.iterdir()} <= {LOCK}
+        self._lock.release()
+        if unused:
             with suppress(OSError):
-                self.folder.rmdir()  # only if nothing was saved
+                (self.folder / LOCK).unlink(missing_ok=True)
+                self.folder.rmdir()
+
+    @property
+    def live_log(self) -> Path:
+        return (self.checkpoints.folder if self._replacing else self.folder) / LOG
+
+    @property
+    def holds_own_run(self) -> bool:
+        """Whether the folder's run, if it has one, came from the checkpoints in use."""
+        return is_run(self.folder) and not self._replacing
 
     def publish(self, write: Callable[[Path], None], *, finished: bool) -> Path:
         """Have `write` fill a scratch folder, then move its files in. Returns where they went.
 
         Only a `finished` run may replace another; otherwise both are kept, side by side.
         """
-        if is_run(self.folder) and not (self._overwrite and finished):
-            taken, self.folder = self.folder, _fresh_folder(_with_a_name(self.folder))
-            notify(f"The run in {taken} was left as it is; this one is in {self.folder}.")
-        self.folder.mkdir(parents=True, exist_ok=True)
-        staged = self._scratch("partial")
+        folder = self.folder
+        if self._replacing and not finished:
+            folder = _fresh_folder(_with_a_name(self.folder))
+            notify(f"The run in {self.folder} was left as it is; this one is in {folder}.")
+        folder.mkdir(parents=True, exist_ok=True)
+        staged = _scratch(folder, "partial")
         try:
             write(staged)
             for path in staged.iterdir():
                 flush_to_disk(path)
-            self._swap_in(staged)
+            _swap_in(folder, staged)
         finally:
             shutil.rmtree(staged)
-        return self.folder
+        if self._replacing and finished:
+            self._take_over_checkpoints()
+        return folder
 
-    def _swap_in(self, staged: Path) -> None:
-        """The manifest leaves first and arrives last, so two runs' files never pass for one."""
-        previous = self._scratch("previous")
-        moves = [(self.folder / name, previous / name) for name in reversed(FILES)]
-        moves = [move for move in moves if move[0].is_file()]
-        moves += [(staged / name, self.folder / name) for name in FILES if (staged / name).exists()]
-        done = []
-        try:
-            for source, target in moves:
-                done.append((source, target))
-                source.replace(target)
-        except BaseException:
-            for source, target in reversed(done):
-                if not source.exists():
-                    target.replace(source)
-            previous.rmdir()
-            raise
-        shutil.rmtree(previous)
+    def _take_over_checkpoints(self) -> None:
+        """The newest moves last, so that a crash on the way still resumes from it."""
+        for path in self._own.files():
+            path.unlink()
+        self.live_log.unlink(missing_ok=True)
+        for path in self.checkpoints.files():
+            path.replace(self._own.folder / path.name)
+        self._replacing = False
 
-    def _refuse_if_taken(self) -> None:
-        if is_run(self.folder):
-            if not self._overwrite:
-                raise InputError(
-                    f"{self.folder} already holds a run; choose another --out, or pass --overwrite."
-                )
-        elif self.folder.exists() and (
-            not self.folder.is_dir()
-            or any(not entry.name.startswith(".") for entry in self.folder.iterdir())
-        ):
+    def _will_replace(self, begun: bool, overwrite: bool, resume: bool) -> bool:
+        """Say whether this training is to take the place of a run, or refuse what is there."""
+        run, resumable = is_run(self.folder), bool(self._own.files())
+        if resume and (begun or resumable):
+            return begun
+        if overwrite or not (run or resumable or begun):
+            return run or begun
+        if resume:
+            raise InputError(
+                f"{self.folder} holds a run but no checkpoint, so it cannot be resumed; "
+                "choose another --out, or pass --overwrite."
+            )
+        held = "a run" if run else "an unfinished training"
+        ways = "--overwrite, or --resume to go on with it" if resumable or begun else "--overwrite"
+        raise InputError(
+            f"{self.folder} already holds {held}; choose another --out, or pass {ways}."
+        )
+
+    def _refuse_if_foreign(self) -> None:
+        if self.folder.exists() and not (is_run(self.folder) or _is_ours_or_empty(self.folder)):
             raise InputError(
                 f"{self.folder} exists and is not a run, so it is never overwritten; "
                 "give --out a new or empty folder."
             )
 
-    def _scratch(self, purpose: str) -> Path:
-        return Path(tempfile.mkdtemp(prefix=f".{purpose}-", dir=self.folder))
+
+def _is_ours_or_empty(folder: Path) -> bool:
+    if not folder.is_dir():
+        return False
+    saved = folder / CHECKPOINTS
+    if Checkpoints(saved).files() or Checkpoints(saved / _REPLACEMENT).files():
+        return True
+    # A training that was killed in its first save leaves that folder with a hidden file in it.
+    entries = [*folder.iterdir(), *(saved.iterdir() if saved.is_dir() else [])]
+    return all(path.name.startswith(".") or (path == saved and saved.is_dir()) for path in entries)
+
+
+def _locked(folder: Path) -> filelock.BaseFileLock:
+    """The system holds the lock, not the file, so it goes with a process that is killed."""
+    lock = filelock.FileLock(folder / LOCK, thread_local=False)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(
+            f"Another training is using {folder}; wait for it to end, or choose another --out."
+        ) from None
+    except NotImplementedError:
+        notify(f"The file system of {folder} has no locks; start no other training there.")
+    return lock
+
+
+def _swap_in(folder: Path, staged: Path) -> None:
+    """The manifest leaves first and arrives last, so two runs' files never pass for one."""
+    previous = _scratch(folder, "previous")
+    moves = [(folder / name, previous / name) for name in reversed(FILES)]
+    moves = [move for move in moves if move[0].is_file()]
+    moves += [(staged / name, folder / name) for name in FILES if (staged / name).exists()]
+    done = []
+    try:
+        for source, target in moves:
+            done.append((source, target))
+            source.replace(target)
+    except BaseException:
+        for source, target in reversed(done):
+            if not source.exists():
+                target.replace(source)
+        previous.rmdir()
+        raise
+    flush_folder(folder)
+    for leftover in folder.iterdir():  # this one's, and those of trainings that were killed
+        if _SCRATCH.fullmatch(leftover.name) and leftover != staged:
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _scratch(folder: Path, purpose: str) -> Path:
+    return Path(tempfile.mkdtemp(prefix=f".{purpose}-", dir=folder))
+
+
+def _latest_folder(first: Path) -> Path | None:
+    """Return the last of first, first-2, first-3, ... that there is."""
+    numbered = {1: first} if first.is_dir() else {}
+    for path in first.parent.glob("*-*"):
+        name, _, number = path.name.rpartition("-")
+        if name == first.name and number.isdecimal() and path.is_dir():
+            numbered[int(number)] = path
+    return numbered[max(numbered)] if numbered else None
 
 
 def _with_a_name(folder: Path) -> Path:

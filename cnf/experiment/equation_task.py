@@ -35,6 +35,7 @@ class EquationTask:
             torch.tensor(options[end], dtype=torch.float64) for end in ("lower", "upper")
         )
         self.facts: dict[str, Any] = {"solution": None}
+        self.fingerprint = ""
         self.arrays: dict[str, np.ndarray] = {}
 
         given, sizes = config.objective, (max(config.train.batch_size, 2), config.seed)

@@ -2,31 +2,27 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 
+from cnf.calculus.gradients import outside_inference_mode
 from cnf.errors import TrainingError, notify
-from cnf.experiment import building, recording
+from cnf.experiment import checkpoints, logbook, processes, recording
 from cnf.experiment.budget import Budget
 from cnf.experiment.config import Config
 from cnf.experiment.config_file import ConfigSource, load_config
 from cnf.experiment.destination import Destination
-from cnf.experiment.equation_task import EquationTask
 from cnf.experiment.figures import draw_figures
-from cnf.experiment.folder import METRICS, write_json
+from cnf.experiment.folder import METRICS, TRAINING_FIGURE, write_json
+from cnf.experiment.keeping import Records
 from cnf.experiment.loop import TOLERABLE_SOLVER_GAP, Status, Trainer
-from cnf.experiment.model import Model, initial_model
-from cnf.experiment.optimizers import build_optimizer
+from cnf.experiment.preparing import Job, prepare
 from cnf.experiment.progress import progress_bar
 from cnf.experiment.run import Run
-from cnf.experiment.table_task import TableTask
-from cnf.experiment.task import Task
-from cnf.experiment.train_config import TrainConfig
-from cnf.flow.model import CNF
-
-# Runs shorter than these end before compiling has paid for itself.
-_COMPILE_FROM_STEPS, _COMPILE_FROM_SECONDS = 1500, 40
+from cnf.experiment.signals import StopRequest
+from cnf.objectives.team import Team
 
 
 def train(
@@ -40,8 +36,9 @@ def train(
 
     `config` is a YAML file, or a dict whose `data.path` may be a data frame, an array or a tensor,
     and which may hold functions and a base distribution in place of references to them.
-    Without `out`, the run gets a fresh folder under `runs/`. After Ctrl-C, the best weights so far
-    are saved before the KeyboardInterrupt goes on.
+    Without `out`, the run gets a fresh folder under `runs/`. After Ctrl-C, a checkpoint and the
+    best weights so far are saved before the KeyboardInterrupt goes on. `resume` continues from the
+    last checkpoint, if there is one. Under `torchrun`, every process must make this call.
     """
     name = None if isinstance(config, Mapping) else Path(str(config)).stem
     return run_training(load_config(config), out, name=name, overwrite=overwrite, resume=resume)
@@ -55,72 +52,106 @@ def run_training(
     overwrite: bool,
     resume: bool = False,
 ) -> Run:
-    budget = Budget(config.train.steps, config.train.seconds)
-    config.device = str(building.find_device(config.device))
-    config.train.compile = _compiling_pays(config.train)
-    toy = None if config.data is None else config.data.toy
-    with Destination(out, name or toy or "run", overwrite=overwrite) as destination:
-        task: Task = EquationTask(config) if config.data is None else TableTask(config, config.data)
-        budget.steps, budget.seconds = config.train.steps, config.train.seconds
-        model = initial_model(config, task.columns, task.transform, task.dtype)
-        trainer = _build_trainer(config, task, model, budget)
-        with progress_bar("Training") as report:
-            status = trainer.fit(report)
-        if status != "finished" and trainer.validator.best_step == 0:
-            raise _failure(status, trainer, "nothing had been learnt, so nothing was saved")
-        folder = destination.publish(
-            lambda staged: recording.write_run(staged, config, task, model, trainer, status),
-            finished=status == "finished",
+    budget, stop = Budget(config.train.steps, config.train.seconds), StopRequest()
+    team, device = processes.join(config.device)
+    config.device = str(device)
+    name = name or (config.data and config.data.toy) or "run"
+    destination: Destination | None = None
+
+    def claim() -> tuple[Path, bytes | None]:
+        nonlocal destination
+        if config.train.tensorboard:
+            logbook.require_tensorboard()
+        destination = scope.enter_context(
+            Destination(out, name, overwrite=overwrite, resume=resume)
         )
+        return destination.folder, destination.checkpoints.read() if resume else None
+
+    with outside_inference_mode(), torch.enable_grad(), ExitStack() as scope:
+        folder, saved = processes.from_leader(team, claim)
+        job = prepare(config, budget, team, folder, checkpoints.decode(saved) if saved else None)
+        if destination is None:
+            return _follow(job, team, stop)
+        if resume:
+            print(f"resuming from step {job.trainer.step}", flush=True)
+        try:
+            return _lead(job, team, stop, destination)
+        except KeyboardInterrupt as interrupt:
+            stop.honour(interrupt)
+
+
+def _lead(job: Job, team: Team, stop: StopRequest, destination: Destination) -> Run:
+    """Train as the only process, or as the first, which does all the writing."""
+    trainer = job.trainer
+    # The last file that a training writes.
+    drawn = destination.holds_own_run and (destination.folder / TRAINING_FIGURE).exists()
+    earlier = job.open_run(destination.folder) if trainer.finished and drawn else None
+    if earlier is not None and earlier.metrics["steps"] != trainer.step:
+        earlier = None
+    with Records(destination, job.config.train, job.recipe, trainer.step) as records, stop:
+        with progress_bar("Training") as report:
+            status = trainer.fit(report, records, lambda: bool(stop))
+
+        def conclude() -> Run:
+            if earlier is None:
+                return _conclude(job, status, stop, destination, records.saved_step)
+            notify(
+                f"The run in {destination.folder} had finished already; to train on, "
+                f"raise train.{'patience' if trainer.stalled else 'steps or train.seconds'}."
+            )
+            return earlier
+
+        return processes.send_run(team, conclude)
+
+
+def _follow(job: Job, team: Team, stop: StopRequest) -> Run:
+    """Train as one of the other processes, and get the run from the first."""
+    try:
+        with stop:
+            job.trainer.fit(lambda *_: None, lambda trainer, now: None, lambda: bool(stop))
+            return processes.receive_run(team, job.open_run)
+    except KeyboardInterrupt as interrupt:
+        stop.honour(interrupt)
+
+
+def _conclude(
+    job: Job, status: Status, stop: StopRequest, destination: Destination, saved_step: int
+) -> Run:
+    trainer = job.trainer
+    again = f"; --resume goes on from step {saved_step:,}" if saved_step else ""
+    if status != "finished" and trainer.validator.best_step == 0:
+        raise _failure(status, trainer, "nothing had been learnt, so no run was saved", again)
+    try:
+        folder = destination.publish(
+            lambda staged: recording.write_run(staged, job, status), finished=status == "finished"
+        )
+    except OSError:
+        if saved_step:
+            notify(f"The run could not be saved; once there is room{again.replace(';', ',', 1)}.")
+        raise
     kept = f"the best weights so far are in {folder}"
+    if status == "finished" and stop:
+        raise _failure("interrupted", trainer, kept, again)
+    stop.release()
     try:
         # Figures come from the very files that a user will load.
-        run = Run.open(folder, config.device, base=model.own_base)
-        run.metrics |= task.score(run)
+        run = job.open_run(folder)
+        run.metrics |= job.task.score(run)
         write_json(folder / METRICS, run.metrics)
         if status == "finished":
+            if not job.config.train.tensorboard:
+                logbook.clear_events(folder)
             _notify_of_doubts(trainer)
             draw_figures(run)
             return run
     except KeyboardInterrupt:
-        raise _failure("interrupted", trainer, kept) from None
-    raise _failure(status, trainer, kept)
+        raise _failure("interrupted", trainer, kept, again) from None
+    raise _failure(status, trainer, kept, again)
 
 
-def _compiling_pays(train: TrainConfig) -> bool:
-    if train.compile != "auto":
-        return train.compile
-    enough_steps = train.steps is None or train.steps >= _COMPILE_FROM_STEPS
-    return enough_steps and (train.seconds is None or train.seconds >= _COMPILE_FROM_SECONDS)
-
-
-def _build_trainer(config: Config, task: Task, model: Model, budget: Budget) -> Trainer:
-    dtype = getattr(torch, config.dtype)
-    flow = CNF(
-        list(model.weights.blocks),
-        len(task.columns.modelled),
-        base=model.base(),
-        t1=config.model.t1,
-        solver=building.build_solver(config.solver),
-        trace=building.build_trace(config.trace),
-        compile=config.train.compile is True,
-    ).to(config.device, dtype)
-    task.prepare(flow)
-    return Trainer(
-        flow,
-        task.objective,
-        budget,
-        optimizer=build_optimizer(config.train, flow),
-        learning_rate=config.train.learning_rate,
-        converged=building.converged_solver(dtype),
-        generator=torch.Generator(config.device).manual_seed(config.seed),
-        add_solver_steps=config.solver.steps == "auto",
-    )
-
-
-def _failure(status: Status, trainer: Trainer, outcome: str) -> BaseException:
+def _failure(status: Status, trainer: Trainer, outcome: str, again: str) -> BaseException:
     if status == "interrupted":
-        return KeyboardInterrupt(f"Interrupted at step {trainer.step:,}; {outcome}.")
+        return KeyboardInterrupt(f"Interrupted at step {trainer.step:,}; {outcome}{again}.")
     return TrainingError(
         f"Training stopped at step {trainer.step:,} because {trainer.diagnosis} ({outcome}); "
         "lower train.learning_rate, or allow more solver.steps or solver.max_steps."

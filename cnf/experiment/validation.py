@@ -7,29 +7,30 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cnf.experiment.checkpoints import State
 from cnf.flow.model import CNF
 from cnf.objectives.base import Objective
 from solvers import Solver, SolverError
-
-_LONGEST_AVERAGE = 200  # steps
 
 
 class Verdict(NamedTuple):
     """The loss under the converged solver, and how far the training solver's is from it."""
 
     loss: float
-    solver_gap: float
+    standard_error: float
+    solver_gap: float | None
 
 
 class Validator:
     """Holds a running average of a flow's weights, which is steadier than any one step's."""
 
-    def __init__(self, flow: CNF, objective: Objective, converged: Solver) -> None:
-        self._objective, self._converged = objective, converged
+    def __init__(self, flow: CNF, objective: Objective, converged: Solver, span: int) -> None:
+        self._objective, self._converged, self._span = objective, converged, span
         self._trained = flow
         self._average = copy.deepcopy(flow, {id(flow.base): flow.base}).requires_grad_(False)
         self._average.compiled = False  # too few calls to repay compiling
-        self._pairs = list(zip(self._average.parameters(), flow.parameters(), strict=True))
+        self._averages: list[Tensor] = list(self._average.parameters())
+        self._newest: list[Tensor] = list(flow.parameters())
         self.best_loss, self.best_step = math.inf, 0
         self._least_loss, self._least_error = math.inf, 0.0
         self._best_state = self._snapshot()
@@ -37,24 +38,44 @@ class Validator:
     @torch.no_grad()
     def follow(self, step: int) -> None:
         """Fold in the newest weights. The average spans about the last twentieth of the steps."""
-        weight = 1 / min(1 + step / 20, _LONGEST_AVERAGE)
-        for average, newest in self._pairs:
-            average.lerp_(newest, weight)
+        torch._foreach_lerp_(self._averages, self._newest, 1 / min(1 + step / 20, self._span))
 
-    def judge(self, step: int) -> Verdict:
-        converged, rough = self._losses(self._converged), self._losses(self._trained.solver)
-        verdict = Verdict(float(converged.mean()), float((rough - converged).mean().abs()))
+    def judge(self, *, gap: bool) -> Verdict:
+        losses = self._losses(self._converged)
+        loss, error = float(losses.mean()), float(losses.std(correction=0)) / len(losses) ** 0.5
+        return Verdict(loss, error, self.solver_gap(loss) if gap else None)
+
+    def solver_gap(self, converged: float) -> float | None:
+        """Return the training solver's distance from a converged loss, if there is one."""
+        if not math.isfinite(converged):
+            return None
+        gap = abs(float(self._losses(self._trained.solver).mean()) - converged)
+        return gap if math.isfinite(gap) else math.inf
+
+    def keep_if_best(self, step: int, verdict: Verdict) -> None:
+        if not math.isfinite(verdict.loss):
+            return
         if verdict.loss < self._least_loss + self._objective.margin * self._least_error:
             self._best_state = self._snapshot()
             self.best_loss, self.best_step = verdict.loss, step
         if verdict.loss < self._least_loss:
-            self._least_loss = verdict.loss
-            self._least_error = float(converged.std(correction=0)) / math.sqrt(len(converged))
-        return verdict
+            self._least_loss, self._least_error = verdict.loss, verdict.standard_error
 
     def restore_best(self) -> None:
         for flow in (self._trained, self._average):
             flow.load_state_dict(self._best_state)
+
+    def state_dict(self) -> State:
+        return {
+            "average": self._average.state_dict(),
+            "best": self._best_state,
+            "records": [self.best_loss, self.best_step, self._least_loss, self._least_error],
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._average.load_state_dict(state["average"])
+        self._best_state = state["best"]
+        self.best_loss, self.best_step, self._least_loss, self._least_error = state["records"]
 
     @torch.no_grad()
     def _losses(self, solver: Solver) -> Tensor:
@@ -62,7 +83,7 @@ class Validator:
         try:
             return self._objective.validation_losses(self._average).cpu().double()
         except SolverError:
-            return torch.tensor(math.nan)
+            return torch.tensor([math.nan])
 
     def _snapshot(self) -> dict[str, Tensor]:
         return copy.deepcopy(self._average.state_dict())

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,14 +13,19 @@ from cnf.calculus.jet import Jet, Value
 from cnf.calculus.tracing import propagate
 from cnf.checks import shaped, weight, whole_number
 from cnf.flow import local
-from cnf.flow.estimators import Hutchinson
 from cnf.flow.model import CNF
 from cnf.flow.query import Query
-from cnf.objectives.covariance import pulls
+from cnf.objectives.batch import Batch
 from cnf.objectives.diffusion import Diffusion, DiffusionLike, checked_diffusion, diffusion_at
 
 # Up to this dimension, carrying Hessians along is cheaper than a solve from each saved point.
 _MOST_CARRIED_DIMENSIONS = 8
+
+
+class _Coefficients(NamedTuple):
+    drift: Tensor
+    drift_divergence: Tensor | float
+    diffusion: Diffusion
 
 
 class FokkerPlanck:
@@ -88,7 +94,7 @@ class FokkerPlanck:
     def residual(self, flow: CNF, x: Tensor, t: float | Tensor | None = None) -> Tensor:
         """Return d log p/dt less what the equation says that it is, by exact derivatives."""
         query = local.query_of(flow, x, t)
-        return query.scalars(self._exact_residual(flow, query))
+        return query.scalars(self._exact_residual(flow, query, self._coefficients(query, order=2)))
 
     def loss(self, flow: CNF, n: int, *, generator: torch.Generator | None = None) -> Tensor:
         """Return the loss at n fresh samples."""
@@ -96,69 +102,67 @@ class FokkerPlanck:
 
     def losses(self, flow: CNF, n: int, *, generator: torch.Generator | None = None) -> Tensor:
         """Return each sample's share of `loss`, averaged over its times."""
-        if self.stationary:
-            return self._stationary_losses(flow, whole_number("n", n, least=2), generator)
-        times, shares = self._times(flow, generator)
-        samples = self._samples(flow, whole_number("n", n), times, generator)
-        query = _query(flow, samples)
-        order = 2 if self.residual_weight else 1
-        diffusion = diffusion_at(self.diffusion, samples.t, samples.x, query.event, order=order)
-        velocity, rate = local.velocity_and_rate(flow, query, samples.score)
-        drift = self._drift(samples.t, samples.x, query.event)
-        mismatch = velocity - (drift - diffusion.times(samples.score) - diffusion.drift)
-        losses = self.matching_weight * self._tempered(mismatch.square().sum(1))
-        if self.residual_weight:
-            squares = self._residuals(flow, samples, diffusion, rate, generator)[1]
-            losses = losses + self.residual_weight * squares
-        return (losses.reshape(n, -1) * shares).mean(1)
+        return self._losses(flow, Batch(n, generator))
 
-    def _stationary_losses(self, flow: CNF, n: int, generator: torch.Generator | None) -> Tensor:
+    def _losses(self, flow: CNF, batch: Batch) -> Tensor:
+        if self.stationary:
+            return self._stationary_losses(flow, batch)
+        times, shares = self._times(flow, batch.generator)
+        samples = self._samples(flow, batch, times)
+        query = _query(flow, samples)
+        terms = self._coefficients(query, order=2 if self.residual_weight else 1)
+        velocity, rate = local.velocity_and_rate(flow, query, samples.score)
+        wanted = terms.drift - terms.diffusion.times(samples.score) - terms.diffusion.drift
+        losses = self.matching_weight * self._tempered((velocity - wanted).square().sum(1), batch)
+        if self.residual_weight:
+            squares = self._residuals(flow, samples, terms, rate, batch)[1]
+            losses = losses + self.residual_weight * squares
+        return (losses.reshape(-1, len(shares)) * shares).mean(1)
+
+    def _stationary_losses(self, flow: CNF, batch: Batch) -> Tensor:
+        whole_number("n", batch.size, least=2)
         with torch.set_grad_enabled(torch.is_grad_enabled() and bool(self.residual_weight)):
-            samples = self._samples(flow, n, None, generator)
-            diffusion = diffusion_at(
-                self.diffusion, samples.t, samples.x, flow.event_shape, order=2
-            )
-            residuals, squares = self._residuals(flow, samples, diffusion, 0.0, generator)
+            samples = self._samples(flow, batch, None)
+            terms = self._coefficients(_query(flow, samples), order=2)
+            residuals, squares = self._residuals(flow, samples, terms, 0.0, batch)
         losses = self.residual_weight * squares
         if not self.matching_weight:
             return losses
         # The equation lowers log p at the rate of this residual. The square's own gradient is
         # content with densities that leak away to wherever the drift is flat.
-        log_prob = flow.log_prob(samples.x.detach().reshape(n, *flow.event_shape))
-        return losses + self.matching_weight * (squares.detach() + pulls(residuals, log_prob))
+        log_prob = flow.log_prob(samples.x.detach().reshape(-1, *flow.event_shape))
+        return losses + self.matching_weight * (squares.detach() + batch.pulls(residuals, log_prob))
 
-    def _samples(
-        self, flow: CNF, n: int, times: Tensor | None, generator: torch.Generator | None
-    ) -> local.Samples:
+    def _samples(self, flow: CNF, batch: Batch, times: Tensor | None) -> local.Samples:
         exact = (self.stationary or bool(self.residual_weight)) and self.directions is None
         carried = exact and math.prod(flow.event_shape) <= _MOST_CARRIED_DIMENSIONS
-        return local.samples_at(flow, n, times, carried, generator)
+        return batch.paths(flow, times, hessian=carried)
 
     def _residuals(
         self,
         flow: CNF,
         samples: local.Samples,
-        diffusion: Diffusion,
+        terms: _Coefficients,
         rate: Tensor | float,
-        generator: torch.Generator | None,
+        batch: Batch,
     ) -> tuple[Tensor, Tensor]:
         """Return the residuals at the samples and their squares, or unbiased estimates of both."""
         query = _query(flow, samples)
         if self.directions is None and samples.hessian is None:
-            residuals = self._exact_residual(flow, query)
-            return residuals, self._tempered(residuals.square())
-        rest = self._first_order_terms(query, diffusion, samples.score, rate)
+            residuals = self._exact_residual(flow, query, terms)
+            return residuals, self._tempered(residuals.square(), batch)
+        rest = self._first_order_terms(terms, samples.score, rate)
         if samples.hessian is not None:
-            residuals = rest - diffusion.contract(samples.hessian)
-            return residuals, self._tempered(residuals.square())
-        one, other = rest - self._random_curvatures(flow, query, diffusion, generator)
+            residuals = rest - terms.diffusion.contract(samples.hessian)
+            return residuals, self._tempered(residuals.square(), batch)
+        one, other = rest - self._random_curvatures(flow, query, terms.diffusion, batch)
         return (one + other) / 2, one * other
 
-    def _tempered(self, squares: Tensor) -> Tensor:
+    def _tempered(self, squares: Tensor, batch: Batch) -> Tensor:
         """Let errors beyond the batch's mean count linearly: Huber's loss, in its smooth form."""
         if not self.robust:
             return squares
-        scale = (squares + 1e-20).sqrt().mean()
+        scale = batch.team.mean((squares + 1e-20).sqrt())
         return 2 * squares / (1 + (1 + squares / scale**2).sqrt())
 
     def _times(self, flow: CNF, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
@@ -174,32 +178,38 @@ class FokkerPlanck:
         shares = spacing * (1 + self.emphasis) * progress**self.emphasis
         return (progress * flow.t1).clamp(max=flow.t1), shares.flatten()
 
+    def _coefficients(self, query: Query, *, order: int) -> _Coefficients:
+        """Evaluate b and D once, with the derivatives that velocities (1) or residuals (2) need."""
+        x, t, frame = query.x, _field_time(query), Frame("none")
+        diffusion = diffusion_at(self.diffusion, t, x, query.event, order=order)
+        if order == 1:
+            return _Coefficients(self._drift(t, x, query.event), 0.0, diffusion)
+        jets = propagate(lambda u: [self._drift(t, u, query.event)], Jet(x, axes(x), None, frame))
+        drift = filled(jets[0], frame, x.shape[1])
+        return _Coefficients(drift.value, drift.first.diagonal(0, 0, 2).sum(1), diffusion)
+
     def _drift(self, t: Tensor, x: Value, event: tuple[int, ...]) -> Value:
         shape = (x.shape[0], *event)
         return shaped("The drift", self.drift(t, x.reshape(shape)), shape).reshape(x.shape)
 
-    def _exact_residual(self, flow: CNF, query: Query) -> Tensor:
-        diffusion = diffusion_at(self.diffusion, _field_time(query), query.x, query.event, order=2)
-        score, second, rate = local.expansion(flow, query, diffusion.curvature)
-        rest = self._first_order_terms(query, diffusion, score, rate)
-        return rest - diffusion.contract_rows(second)
+    def _exact_residual(self, flow: CNF, query: Query, terms: _Coefficients) -> Tensor:
+        score, second, rate = local.expansion(flow, query, terms.diffusion.curvature)
+        return self._first_order_terms(terms, score, rate) - terms.diffusion.contract_rows(second)
 
     def _first_order_terms(
-        self, query: Query, diffusion: Diffusion, score: Tensor, rate: Tensor | float
+        self, terms: _Coefficients, score: Tensor, rate: Tensor | float
     ) -> Tensor:
         """Return the residual but for -D : H."""
-        x, t, frame = query.x, _field_time(query), Frame("none")
-        jets = propagate(lambda u: [self._drift(t, u, query.event)], Jet(x, axes(x), None, frame))
-        drift = filled(jets[0], frame, x.shape[1])
-        carried = drift.value - diffusion.times(score) - 2 * diffusion.drift
-        terms = drift.first.diagonal(0, 0, 2).sum(1) + (carried * score).sum(1)
-        return terms - diffusion.drift_divergence + (0 if self.stationary else rate)
+        drift, divergence, diffusion = terms
+        carried = drift - diffusion.times(score) - 2 * diffusion.drift
+        rest = divergence + (carried * score).sum(1) - diffusion.drift_divergence
+        return rest + (0 if self.stationary else rate)
 
     def _random_curvatures(
-        self, flow: CNF, query: Query, diffusion: Diffusion, generator: torch.Generator | None
+        self, flow: CNF, query: Query, diffusion: Diffusion, batch: Batch
     ) -> Tensor:
         """Return two independent estimates of D : H, whose product is an unbiased square."""
-        signs = Hutchinson(2 * (self.directions or 1)).draw(query.x, generator)
+        signs = batch.signs(2 * (self.directions or 1), query.x)
         if diffusion.values.ndim == 2 and not diffusion.values.requires_grad:
             curvatures = local.along(flow, query, diffusion.values.sqrt() * signs, "each")[1]
         else:

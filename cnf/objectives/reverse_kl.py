@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cnf.checks import shaped, whole_number
 from cnf.flow.model import CNF
-from cnf.objectives.covariance import pulls
+from cnf.objectives.batch import Batch
 
 
 class Evidence(NamedTuple):
@@ -49,13 +49,7 @@ class ReverseKL:
         """
         if not 0 <= beta <= 1:
             raise ValueError(f"beta must lie in [0, 1], got {beta!r}.")
-        x = flow.sample(whole_number("n", n, least=2), generator=generator)
-        with torch.no_grad():
-            aim = self._log_target(x)
-            aim = flow.log_prob(x, t=0.0).lerp(aim, beta) if beta < 1 else aim
-        log_prob = flow.log_prob(x)
-        costs = log_prob.detach() - aim
-        return (costs + pulls(costs, log_prob)).mean()
+        return self._losses(flow, Batch(whole_number("n", n, least=2), generator), beta).mean()
 
     def log_weights(self, flow: CNF, n: int, *, generator: torch.Generator | None = None) -> Tensor:
         """Return log(target / flow) at n fresh samples, without gradients."""
@@ -70,6 +64,15 @@ class ReverseKL:
         log_z = float(log_weights.logsumexp(0)) - math.log(n)
         weights = (log_weights - log_z).exp()
         return Evidence(log_z, float(weights.std()) / n**0.5, n / float(weights.square().mean()), n)
+
+    def _losses(self, flow: CNF, batch: Batch, beta: float) -> Tensor:
+        x = batch.points(flow)
+        with torch.no_grad():
+            aim = self._log_target(x)
+            aim = flow.log_prob(x, t=0.0).lerp(aim, beta) if beta < 1 else aim
+        log_prob = flow.log_prob(x)
+        costs = log_prob.detach() - aim
+        return costs + batch.pulls(costs, log_prob)
 
     def _log_target(self, x: Tensor) -> Tensor:
         return shaped("The target", self.target(x), (len(x),), (len(x), 1)).reshape(len(x))

@@ -1,25 +1,45 @@
 """The objectives that need no data, in the form that the training loop takes."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from cnf.flow.model import CNF
+from cnf.objectives.batch import Batch
 from cnf.objectives.fokker_planck import FokkerPlanck
 from cnf.objectives.reverse_kl import ReverseKL
 from cnf.objectives.schrodinger import Schrodinger
+from cnf.objectives.team import ALONE, Team
 
 _VALIDATION_SAMPLES = 256
 
 
 @dataclass
-class _Sampled:
+class _Sampled(ABC):
     batch_size: int
     seed: int
 
     # Fresh samples cannot be overfitted, so later weights lose only if they are clearly worse.
     margin = 3.0
+    warm_up = 0.0
+    solves = True
+
+    def loss(
+        self, flow: CNF, generator: torch.Generator, spent: float, team: Team = ALONE
+    ) -> Tensor:
+        batch = Batch(self.batch_size, generator, team)
+        return self._losses(flow, batch, spent).sum() / batch.size
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        return  # The generator alone decides the batches.
+
+    @abstractmethod
+    def _losses(self, flow: CNF, batch: Batch, spent: float) -> Tensor: ...
 
     def _same_draws(self, flow: CNF) -> torch.Generator:
         return torch.Generator(next(flow.parameters()).device).manual_seed(self.seed)
@@ -29,8 +49,8 @@ class _Sampled:
 class Evolution(_Sampled):
     equation: FokkerPlanck
 
-    def loss(self, flow: CNF, generator: torch.Generator, spent: float) -> Tensor:
-        return self.equation.loss(flow, self.batch_size, generator=generator)
+    def _losses(self, flow: CNF, batch: Batch, spent: float) -> Tensor:
+        return self.equation._losses(flow, batch)
 
     def validation_losses(self, flow: CNF) -> Tensor:
         return self.equation.losses(flow, _VALIDATION_SAMPLES, generator=self._same_draws(flow))
@@ -43,8 +63,8 @@ class Evolution(_Sampled):
 class GroundState(_Sampled):
     atom: Schrodinger
 
-    def loss(self, flow: CNF, generator: torch.Generator, spent: float) -> Tensor:
-        return self.atom.loss(flow, self.batch_size, generator=generator)
+    def _losses(self, flow: CNF, batch: Batch, spent: float) -> Tensor:
+        return self.atom._losses(flow, batch)
 
     def validation_losses(self, flow: CNF) -> Tensor:
         x = flow.sample(_VALIDATION_SAMPLES, generator=self._same_draws(flow))
@@ -61,9 +81,9 @@ class Annealed(_Sampled):
     fit: ReverseKL
     annealing: float
 
-    def loss(self, flow: CNF, generator: torch.Generator, spent: float) -> Tensor:
+    def _losses(self, flow: CNF, batch: Batch, spent: float) -> Tensor:
         beta = (spent / self.annealing) ** 2 if spent < self.annealing else 1.0
-        return self.fit.loss(flow, self.batch_size, beta=beta, generator=generator)
+        return self.fit._losses(flow, batch, beta)
 
     def validation_losses(self, flow: CNF) -> Tensor:
         return -self.fit.log_weights(flow, _VALIDATION_SAMPLES, generator=self._same_draws(flow))

@@ -9,7 +9,7 @@ from cnf.calculus.directions import axes
 from cnf.checks import shaped, whole_number
 from cnf.flow import local
 from cnf.flow.model import CNF
-from cnf.objectives.covariance import pulls
+from cnf.objectives.batch import Batch
 from solvers.host import can_read
 
 
@@ -63,7 +63,10 @@ class Schrodinger:
         That gradient is the covariance of the local energy with the gradient of log p, so its
         variance vanishes at the solution.
         """
-        x = flow.sample(whole_number("n", n, least=2), generator=generator)
+        return self._losses(flow, Batch(whole_number("n", n, least=2), generator)).mean()
+
+    def _losses(self, flow: CNF, batch: Batch) -> Tensor:
+        x = batch.points(flow)
         with torch.no_grad():
             energies = self.local_energy(flow, x)
-        return (energies + pulls(energies, flow.log_prob(x))).mean()
+        return energies + batch.pulls(energies, flow.log_prob(x))

@@ -1,0 +1,58 @@
+"""The log of a training: a CSV file, and TensorBoard's events if they are wanted."""
+
+import csv
+import io
+import math
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from cnf.errors import InputError
+from cnf.experiment.loop import Row
+
+EVENTS = "tensorboard"
+_OURS = ".cnf"
+
+
+def as_csv(rows: Sequence[Row]) -> bytes:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue().encode()
+
+
+def require_tensorboard() -> None:
+    if find_spec("tensorboard") is None:
+        raise InputError(
+            "train.tensorboard needs the package tensorboard; install the extra "
+            "cnf-toolkit[tensorboard], or set train.tensorboard to false."
+        )
+
+
+def clear_events(run: Path) -> None:
+    for path in (run / EVENTS).glob(f"events.out.tfevents.*{_OURS}"):
+        path.unlink()
+
+
+class Events:
+    """Each sitting writes the whole log anew, so that steps which a crash undid do not show."""
+
+    def __init__(self, run: Path) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        clear_events(run)
+        self._writer: Any = SummaryWriter(run / EVENTS, filename_suffix=_OURS)
+        self._written = 0
+
+    def update(self, rows: Sequence[Row]) -> None:
+        for row in rows[self._written :]:
+            for name, value in row.items():
+                if name != "step" and value is not None and math.isfinite(value):
+                    self._writer.add_scalar(name, value, row["step"])
+        self._written = len(rows)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
