@@ -1,11 +1,14 @@
 """The `cnf` command. Heavy imports wait inside the commands, so that help comes at once."""
 
 import io
+import json
+import os
 import signal
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -26,9 +29,17 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+
+class MissingRows(StrEnum):
+    refuse = "refuse"
+    drop = "drop"
+
+
 RunFolder = Annotated[Path, Argument(metavar="RUN", help="A folder written by `cnf train`.")]
 InputTable = Annotated[Path, Argument(metavar="TABLE", help="Rows with the run's columns.")]
-OutputTable = Annotated[Path, Option(metavar="TABLE", help="The .csv or .tsv file to write.")]
+OutputTable = Annotated[
+    Path, Option(metavar="TABLE", help="The .csv, .tsv, .parquet or .xlsx file to write.")
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what --out names.")]
 Time = Annotated[float | None, Option("--time", help="The flow's time; by default its end.")]
 Separator = Annotated[
@@ -38,6 +49,33 @@ Decimal = Annotated[str | None, Option(help="The table's decimal mark: point or 
 Header = Annotated[bool | None, Option(help="Whether the table has a line of column names.")]
 SkipLines = Annotated[int, Option(min=0, max=10**9, help="Lines to ignore at the table's top.")]
 Encoding = Annotated[str | None, Option(help="The table's text encoding, such as cp1251.")]
+Sheet = Annotated[str | None, Option(help="A workbook's sheet, by name or counted from 1.")]
+Missing = Annotated[
+    MissingRows, Option(case_sensitive=False, help="What becomes of rows with missing values.")
+]
+
+
+@app.command()
+def init(
+    source: Annotated[
+        str | None, Argument(metavar="[EXAMPLE|TABLE]", help="Without one, list the examples.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="CONFIG", help="The file to write; by default NAME.yaml.")
+    ] = None,
+    separator: Separator = None,
+    decimal: Decimal = None,
+    header: Header = None,
+    skip_lines: SkipLines = 0,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
+) -> None:
+    """Write an example config, or one for your table."""
+    with _plain_failures():
+        from cnf.experiment.starters import list_examples, write_starter
+
+        form = _format(separator, decimal, header, skip_lines, encoding, sheet)
+        print(list_examples() if source is None else write_starter(source, form, out))
 
 
 @app.command()
@@ -50,9 +88,13 @@ def train(
         Path | None, Option(metavar="RUN", help="The run's folder; by default a new one in runs/.")
     ] = None,
     overwrite: Overwrite = False,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on from the last checkpoint in the run's folder.")
+    ] = False,
 ) -> None:
     """Train a flow, and save it as a run."""
-    with _plain_failures():
+    speaks = os.environ.get("RANK", "0") == "0"  # torchrun starts the command in every process
+    with _plain_failures(notes=speaks):
         from cnf.experiment.config_file import load_config
 
         settings = load_config(config, overrides or ())
@@ -60,7 +102,9 @@ def train(
         from cnf.experiment.commands import describe_training
         from cnf.experiment.training import run_training
 
-        print(describe_training(run_training(settings, out, name=config.stem, overwrite=overwrite)))
+        run = run_training(settings, out, name=config.stem, overwrite=overwrite, resume=resume)
+        if speaks:
+            print(describe_training(run))
 
 
 @app.command()
@@ -75,12 +119,14 @@ def evaluate(
     header: Header = None,
     skip_lines: SkipLines = 0,
     encoding: Encoding = None,
+    sheet: Sheet = None,
+    missing: Missing = MissingRows.refuse,
 ) -> None:
     """Print the mean log-density, or the errors of an equation's solution."""
     with _plain_failures():
         from cnf.experiment import commands
 
-        form = _format(separator, decimal, header, skip_lines, encoding)
+        form = _format(separator, decimal, header, skip_lines, encoding, sheet, missing)
         print(commands.evaluate(run, table, form, as_json=as_json))
 
 
@@ -97,11 +143,13 @@ def _add_annotating_command(name: str, summary: str, *, derivatives: bool) -> No
         header: Header = None,
         skip_lines: SkipLines = 0,
         encoding: Encoding = None,
+        sheet: Sheet = None,
+        missing: Missing = MissingRows.refuse,
     ) -> None:
         with _plain_failures():
             from cnf.experiment import commands
 
-            form = _format(separator, decimal, header, skip_lines, encoding)
+            form = _format(separator, decimal, header, skip_lines, encoding, sheet, missing)
             print(
                 commands.annotate(
                     run, table, form, out, t=time, derivatives=derivatives, overwrite=overwrite
@@ -133,12 +181,14 @@ def sample(
     header: Header = None,
     skip_lines: SkipLines = 0,
     encoding: Encoding = None,
+    sheet: Sheet = None,
+    missing: Missing = MissingRows.refuse,
 ) -> None:
     """Draw new rows from a run."""
     with _plain_failures():
         from cnf.experiment import commands
 
-        form = _format(separator, decimal, header, skip_lines, encoding)
+        form = _format(separator, decimal, header, skip_lines, encoding, sheet, missing)
         print(commands.sample(run, n, context, form, out, t=time, seed=seed, overwrite=overwrite))
 
 
@@ -153,6 +203,14 @@ def plot(run: RunFolder) -> None:
             print(f"Figure: {path}")
 
 
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of configs, for editors."""
+    from cnf.experiment.schema import config_schema
+
+    print(json.dumps(config_schema(), indent=2))
+
+
 def _format(*options: Any) -> "TableFormat":
     from cnf.data.dialect import TableFormat
 
@@ -160,10 +218,10 @@ def _format(*options: Any) -> "TableFormat":
 
 
 @contextmanager
-def _plain_failures() -> Iterator[None]:
+def _plain_failures(*, notes: bool = True) -> Iterator[None]:
     """Print warnings, and failures that are not our bugs, as one line each on standard error."""
     with warnings.catch_warnings():
-        warnings.simplefilter("always", Notice)
+        warnings.simplefilter("always" if notes else "ignore", Notice)
         warnings.showwarning = lambda message, *_, **__: print(f"Note: {message}", file=sys.stderr)
         try:
             yield
@@ -171,12 +229,14 @@ def _plain_failures() -> Iterator[None]:
             _fail(str(interrupt) or "Interrupted.", 130)
         except (InputError, TrainingError) as error:
             _fail(f"Error: {error}")
+        except BrokenPipeError:
+            raise  # the reader has seen enough, and typer leaves quietly
         except OSError as error:
             place = f" on {error.filename}" if error.filename else ""
             _fail(f"Error: {error.strerror or error}{place}; check free space and permissions.")
         except (MemoryError, RuntimeError) as error:
             if _is_out_of_memory(error):
-                _fail("Error: out of memory; lower -n, train.batch_size or model.hidden.")
+                _fail("Error: out of memory; lower train.batch_size, model.hidden or the rows.")
             from solvers import SolverError
 
             if isinstance(error, SolverError):
@@ -197,7 +257,7 @@ def _fail(message: str, status: int = 1) -> NoReturn:
 def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for paths under an ASCII locale
-    # A scheduler's request to stop is then handled like Ctrl-C, and the best weights are saved.
+    # A scheduler's request to stop is then handled like Ctrl-C, so no partial file stays.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(arguments, prog_name="cnf")

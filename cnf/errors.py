@@ -1,8 +1,10 @@
 """Failures and notices that a user can act on. Each is one sentence: the place and the remedy."""
 
 import difflib
+import importlib
 import warnings
 from collections.abc import Iterable
+from types import ModuleType
 
 
 class InputError(ValueError):
@@ -19,6 +21,17 @@ class Notice(UserWarning):
 
 def notify(message: str) -> None:
     warnings.warn(message, Notice, stacklevel=2)
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        package = module.partition(".")[0]
+        raise InputError(
+            f"{purpose} needs {package}; run `pip install {package}`, or install cnf-toolkit "
+            f"with its extra [{extra}]."
+        ) from None
 
 
 def counted(count: int, noun: str) -> str:

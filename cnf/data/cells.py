@@ -3,8 +3,10 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
 
 import numpy as np
+import pandas as pd
 
 
 def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
@@ -42,6 +44,16 @@ def is_missing(cell: str) -> bool:
     return tidy(cell).casefold() in _MISSING
 
 
+def as_text(values: list[str] | pd.Series) -> list[str]:
+    if isinstance(values, list):
+        return values
+    return ["" if gap else str(value) for value, gap in zip(values, pd.isna(values), strict=True)]
+
+
+def pick(values: list[str] | pd.Series, rows: np.ndarray) -> list[str] | pd.Series:
+    return [values[row] for row in rows] if isinstance(values, list) else values.iloc[rows]
+
+
 def proven_decimals(cells: Iterable[str]) -> list[str]:
     """Return the decimal mark of each cell that is a number under one convention only."""
     marks = []
@@ -62,9 +74,11 @@ def first_ambiguous(cells: Iterable[str], mark: str) -> int | None:
 
 def parse_numbers(cells: list[str], decimal: str) -> np.ndarray:
     """Return the cells in float64, with NaN for each that is not a number."""
-    if decimal == "." and "_" not in "".join(cells):  # Python reads 1_2 as twelve
+    joined = "".join(cells)
+    if "_" not in joined and (decimal == "." or "." not in joined):  # Python reads 1_2 as twelve
+        pointed = cells if decimal == "." else [cell.replace(",", ".") for cell in cells]
         try:
-            return np.array(cells, dtype=np.float64)
+            return np.array(pointed, dtype=np.float64)
         except ValueError:
             pass
     pattern, plain = _NUMBER[decimal], _TO_PLAIN[decimal]
@@ -73,14 +87,20 @@ def parse_numbers(cells: list[str], decimal: str) -> np.ndarray:
     )
 
 
-def as_spreadsheet_text(cell: str) -> str:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+def is_formula(cell: str) -> bool:
+    """Whether a spreadsheet would run this text."""
     bare = tidy(cell)
-    if bare.startswith(_FORMULA_STARTS) and not is_number(bare) and bare not in ("-", "-inf"):
-        return "'" + cell
-    return cell
+    return bare.startswith(_FORMULA_STARTS) and not is_number(bare) and bare not in ("-", "-inf")
 
 
+def as_spreadsheet_text(cell: str) -> str:
+    """Put an apostrophe before a formula, and let no bare carriage return begin a new row."""
+    if "\r" in cell:
+        cell = cell.replace("\r\n", "\n").replace("\r", "\n")
+    return "'" + cell if is_formula(cell) else cell
+
+
+@lru_cache(maxsize=2**14)
 def label(cell: str) -> str:
     """Return a column name or a category as it is compared, also after we have written it."""
     cell = " ".join(tidy(cell).split())

@@ -1,6 +1,7 @@
 """Which columns a run models and conditions on, and how any later table becomes its inputs."""
 
 import math
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 import numpy as np
@@ -60,16 +61,24 @@ class CategoricalContext(BaseModel):
         return len(self.levels)
 
     def encode(self, table: Table, column: int) -> np.ndarray:
-        cells, codes = table.text(column), {}
-        for cell in dict.fromkeys(cells):
-            found = find_label(cell, self.levels)
-            if len(found) != 1:
-                raise InputError(
-                    f"{table.place(cells.index(cell), column)}: {quoted(cell)} is not a category "
-                    f"that the run was trained on; {suggestion(label(cell), self.levels)}"
-                )
-            codes[cell] = found[0]
-        return np.eye(self.width)[[codes[cell] for cell in cells]]
+        encoded, start = np.zeros((len(table), self.width)), 0
+        for part in table.parts():
+            cells = part.text(column)
+            codes = {cell: self._code(cell, cells, part, column) for cell in dict.fromkeys(cells)}
+            encoded[np.arange(start, start + len(part)), [codes[cell] for cell in cells]] = 1
+            start += len(part)
+        return encoded
+
+    def _code(self, cell: str, cells: list[str], table: Table, column: int) -> int:
+        found = find_label(cell, self.levels)
+        if len(found) == 1:
+            return found[0]
+        if not label(cell):
+            raise InputError(table.bad_cell(cells.index(cell), column) + ".")
+        raise InputError(
+            f"{table.place(cells.index(cell), column)}: {quoted(cell)} is not a category "
+            f"that the run was trained on; {suggestion(label(cell), self.levels)}"
+        )
 
     def describe(self, encoded: np.ndarray) -> str:
         return f"{self.name} = {self.levels[encoded.argmax()]}"
@@ -94,18 +103,38 @@ class Columns(BaseModel):
         return [column.name for column in self.context]
 
     @property
+    def numeric_names(self) -> list[str]:
+        return self.names + [column.name for column in self.context if column.kind == "number"]
+
+    @property
     def context_dim(self) -> int:
         return sum(column.width for column in self.context)
 
     def points(self, table: Table) -> np.ndarray:
         """Return the modelled columns as (rows, dim) in float64."""
-        return np.column_stack([table.numbers(self._locate(table, name)) for name in self.names])
+        return _numbers(table, self.positions(table, self.names))
 
     def encode_context(self, table: Table) -> np.ndarray | None:
         """Return (rows, context_dim) in float64, or None for a run without context."""
-        if not self.context:
-            return None
-        return np.hstack([c.encode(table, self._locate(table, c.name)) for c in self.context])
+        return self._encoded(table, self.positions(table, self.context_names))
+
+    def check(self, table: Table) -> None:
+        """Name any cell that cannot be used, before time is spent on the rows above it."""
+        for position in self.positions(table, self.numeric_names):
+            if not all(np.isfinite(part.parsed(position)).all() for part in table.parts()):
+                table.numbers(position)
+        given = self.positions(table, self.context_names)
+        for part in table.parts():
+            self._encoded(part, given)
+
+    def parts(self, table: Table) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+        """Yield the points and the encoded context of each of a table's parts."""
+        modelled, given = (self.positions(table, n) for n in (self.names, self.context_names))
+        for part in table.parts():
+            yield _numbers(part, modelled), self._encoded(part, given)
+
+    def positions(self, table: Table, names: list[str]) -> list[int]:
+        return [self._locate(table, name) for name in names]
 
     def describe_context(self, encoded: np.ndarray) -> str:
         """Say in the table's own terms what one encoded row stands for."""
@@ -125,6 +154,10 @@ class Columns(BaseModel):
             f"needs {len(used)}; give it {listing(map(quoted, used))} in this order, or a header."
         )
 
+    def _encoded(self, table: Table, positions: list[int]) -> np.ndarray | None:
+        pieces = [c.encode(table, at) for c, at in zip(self.context, positions, strict=True)]
+        return np.hstack(pieces) if pieces else None
+
     def _locate(self, table: Table, name: str) -> int:
         names = self.names_in(table)
         if not table.has_header and name in names:
@@ -137,3 +170,10 @@ class Columns(BaseModel):
                 f"rename one of {listing(map(quoted, names))}."
             )
         return table.index(name, "the run needs")
+
+
+def _numbers(table: Table, positions: list[int]) -> np.ndarray:
+    points = np.empty((len(table), len(positions)))
+    for axis, position in enumerate(positions):
+        points[:, axis] = table.numbers(position)
+    return points

@@ -1,12 +1,9 @@
-"""Finding the header and the rows in a text table, among titles, comments and blank lines."""
+"""Text tables, read a block of rows at a time."""
 
 import re
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 
-import numpy as np
-import pandas as pd
-
-from cnf.data.cells import is_missing, is_number, label
 from cnf.data.dialect import (
     SAMPLE_RECORDS,
     Record,
@@ -16,179 +13,85 @@ from cnf.data.dialect import (
     separator_named,
     setting,
     split_records,
-    usual_width,
 )
+from cnf.data.layout import Layout, filled_width, refuse_totals
+from cnf.data.storage import BLOCK_ROWS, TextCells
 from cnf.data.table import Table
-from cnf.errors import InputError, counted, listing, notify, quoted
-
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
+from cnf.errors import InputError, counted, quoted
 
 
-def parse_delimited(text: str, name: str, form: TableFormat) -> Table:
-    """Return a table of the exact text of each cell."""
-    records, separator = _records(text, name, form)
-    width = usual_width(records[:SAMPLE_RECORDS])
-    comments = [record for record in records if _is_comment(record, width)]
-    body = [record for record in records if not _is_comment(record, width)]
-    if not body:
-        raise InputError(f"{name} holds only comments; add its rows.")
-
-    header: Record | None
-    start = _header_index(body[:SAMPLE_RECORDS], width, name, form.header)
-    if start is not None:
-        header, titles, rows = body[start], body[:start], body[start + 1 :]
-    else:
-        header, titles, rows = _commented_header(comments, body[0], width, form.header), [], body
-    if not rows:
-        raise InputError(f"{name} has a header but no rows; add them, or check the export.")
-    if header is None:
-        _check_headerless(rows, width, name, separator, form)
-    skipped = sorted(r.line for r in titles + comments if header is None or r.line != header.line)
-    if skipped:
-        notify(f"{name}: skipped the title or comment on line {listing(skipped)}.")
-
-    names = None if header is None else header.cells
-    cells = _rectangle(rows, names, width, name)
-    _refuse_total(cells, rows[-1], name)
-    return Table(
+def parse_delimited(
+    lines: Iterable[str],
+    name: str,
+    form: TableFormat,
+    watch: Callable[[int], None] = lambda cells: None,
+) -> Table:
+    """Return a table of the exact text of each cell. `watch` hears how many have been read."""
+    records, separator = _records(iter(lines), name, form)
+    layout = Layout(records, name, form.header, "line")
+    if layout.names is None and form.header is None and form.separator is None:
+        _refuse_pairs(layout, name, separator)
+    cells, used = _rectangle(layout, name, watch)
+    table = Table(
         name,
         cells,
-        names=None if names is None else (names + [""] * width)[: cells.shape[1]],
-        lines=np.array([row.line for row in rows]),
+        names=None if layout.names is None else (layout.names + [""] * layout.width)[used],
         decimal=None if form.decimal is None else decimal_named(form.decimal),
     )
+    refuse_totals(table)
+    return table
 
 
-def _records(text: str, name: str, form: TableFormat) -> tuple[list[Record], str]:
-    text = "".join(text.replace("\0", "").split("\n", form.skip_lines)[form.skip_lines :])
+def _records(lines: Iterator[str], name: str, form: TableFormat) -> tuple[Iterator[Record], str]:
+    lines = (line.replace("\0", "") for line in islice(lines, form.skip_lines, None))
+    head = list(islice(lines, 4 * SAMPLE_RECORDS))
     separator = None if form.separator is None else separator_named(form.separator)
-    if declared := re.match(r'"?sep=([^"\n])"?[,;\t ]*(?=\n)', text, re.IGNORECASE):  # Excel's
-        separator, text = separator or declared[1], text[declared.end() :]
-    separator = separator or detect_separator(text, name)
-    records = list(split_records(text, separator, name, first_line=form.skip_lines + 1))
-    if not records:
-        raise InputError(f"{name} is empty; check the export that wrote it.")
-    return records, separator
+    excels = r'"?sep=([^"\n])"?[,;\t ]*\n'
+    if head and (declared := re.fullmatch(excels, head[0], re.IGNORECASE)):
+        separator, head[0] = separator or declared[1], "\n"
+    separator = separator or detect_separator("".join(head), name)
+    return split_records(chain(head, lines), separator, name, form.skip_lines + 1), separator
 
 
-def _is_comment(record: Record, width: int) -> bool:
-    """Tell a comment from a row or a header that begins with #N/A, #12, #ff0000 or a lone #."""
-    if not record.marked:
-        return False
-    first = record.cells[0].strip()
-    if len(record.cells) != width or first.startswith(("# ", "```")):
-        return True
-    return first == "#" and not any(map(is_number, record.cells))
-
-
-def _header_index(records: list[Record], width: int, name: str, stated: bool | None) -> int | None:
-    """Return which record names the columns: the fullest line of text above the numbers."""
-    if stated is False:
-        return None
-    tail = [r.cells for r in records[len(records) // 2 :] if len(r.cells) == width]
-    numeric = [i for i in range(width) if 2 * sum(is_number(row[i]) for row in tail) >= len(tail)]
-    filled = max((_filled_width(row) for row in tail), default=width)
-    candidates: list[int] = []
-    for index, (_, cells) in enumerate(records):
-        if len(cells) < filled or _filled_width(cells) > width:
-            continue
-        numbers = [is_number(cells[i]) for i in numeric]
-        if numeric and all(numbers):
-            if not candidates and (stated or _is_numbered_header(records[index:], numeric, name)):
-                return index
-            break
-        if stated or not (any(numbers) or all(map(is_missing, cells))):
-            candidates.append(index)
-        if candidates and not numeric:
-            break
-    if not candidates:
-        return 0 if stated else None
-    return max(candidates, key=lambda index: len(set(map(label, records[index].cells)) - {""}))
-
-
-def _is_numbered_header(records: list[Record], numeric: list[int], name: str) -> bool:
-    """Recognise names such as 0, 1, 2 or 2023, 2024 above rows that are not whole numbers."""
-
-    def whole(record: Record) -> bool:
-        return all(cell.strip().isdecimal() for cell in _at(record.cells, numeric))
-
-    if len(numeric) < 2 or len(records) < 4 or not whole(records[0]):
-        return False
-    values = [int(cell) for cell in _at(records[0].cells, numeric)]
-    if any(map(whole, records[1:])) or any(a >= b for a, b in pairwise(values)):
-        return False
-    if values != list(range(len(values))):
-        raise InputError(
-            f"{name}, line {records[0].line}: {listing(values)} could be column names or a row; "
-            "set data.header in a config, or pass --header or --no-header."
-        )
-    notify(f"{name}: took line {records[0].line} for a header that numbers the columns.")
-    return True
-
-
-def _commented_header(
-    comments: list[Record], first: Record, width: int, stated: bool | None
-) -> Record | None:
-    """Return a header written as the last comment above the rows, as numpy.savetxt does."""
-    above = [comment for comment in comments if comment.line < first.line]
-    if stated is False or not above:
-        return None
-    line, (head, *rest) = above[-1]
-    head = head.strip().lstrip("#").strip()
-    cells = [head, *rest] if head or len(rest) < width else rest
-    if len(cells) != width or any(map(is_number, cells)) or head.startswith("```"):
-        return None
-    return Record(line, [cells[0] or "#", *cells[1:]])
-
-
-def _check_headerless(
-    rows: list[Record], width: int, name: str, separator: str, form: TableFormat
-) -> None:
-    if len(rows[0].cells) != width:
-        raise InputError(
-            f"{name}, line {rows[0].line} has {counted(len(rows[0].cells), 'field')} but the rows "
-            f"below have {width}; give each column one name, or skip a title with "
-            f"{setting('skip_lines')}."
-        )
-    if form.header is not None:
-        return
-    pairs = all(re.fullmatch(r"-?\d+,\d+", separator.join(row.cells)) for row in rows)
-    if pairs and width == 2 and form.separator is None:
+def _refuse_pairs(layout: Layout, name: str, separator: str) -> None:
+    rows = layout.first_rows
+    if layout.width == 2 and all(re.fullmatch(r"-?\d+,\d+", separator.join(r.cells)) for r in rows):
         raise InputError(
             f"{name}, line {rows[0].line}: {quoted(','.join(rows[0].cells))} could be two numbers "
             f"or one with a decimal comma; set {setting('separator')}, to comma or semicolon."
         )
-    notify(f"{name} has no header, so line {rows[0].line} was read as its first row.")
 
 
-def _rectangle(rows: list[Record], names: list[str] | None, width: int, name: str) -> pd.DataFrame:
-    """Line the rows up, leaving out the empty columns that trailing separators make."""
-    needed = max(_filled_width(row.cells) for row in rows if len(row.cells) == width)
-    needed = max(needed, _filled_width(names or []))
-    for line, cells in rows:
-        if len(cells) != needed and (len(cells) < needed or _filled_width(cells) > needed):
+def _rectangle(layout: Layout, name: str, watch: Callable[[int], None]) -> tuple[TextCells, slice]:
+    """Line the rows up, leaving out the empty columns that separators at either end make."""
+    names, width, rows = layout.names or [], layout.width, layout.rows()
+    cells = TextCells(width)
+    filled = {column for column, heading in enumerate(names) if heading.strip()}
+    first_of_shape: dict[tuple[int, int], int] = {}
+    while block := list(islice(rows, BLOCK_ROWS)):
+        regular = [row for row in block if len(row.cells) == width]
+        for column in set(range(width)) - filled:
+            if any(row.cells[column].strip() for row in regular):
+                filled.add(column)
+        if len(regular) < len(block) or not cells.rows:
+            for line, row in block:
+                first_of_shape.setdefault((len(row), filled_width(row)), line)
+                row[:] = (row + [""] * width)[:width]
+        cells.append([row.line for row in block], list(zip(*(r.cells for r in block), strict=True)))
+        watch(cells.rows * width)
+
+    needed = max(filled, default=width - 1) + 1
+    for (length, last_filled), line in first_of_shape.items():
+        if length < needed or last_filled > needed:
             raise InputError(
-                f"{name}, line {line} has {counted(len(cells), 'field')} where the table has "
+                f"{name}, line {line} has {counted(length, 'field')} where the table has "
                 f"{needed}; mend or delete that line, or set {setting('separator')}."
             )
-    return pd.DataFrame([row.cells[:needed] for row in rows], dtype=object)
+    start = next(c for c in range(needed) if c in filled or not _is_blank(cells, c))
+    cells.keep_columns(start, needed)
+    return cells, slice(start, needed)
 
 
-def _refuse_total(cells: pd.DataFrame, last: Record, name: str) -> None:
-    for column, cell in zip(cells, last.cells, strict=False):
-        if len(cells) > 2 and _TOTAL.fullmatch(cell.strip()) and (cells[column] == cell).sum() == 1:
-            raise InputError(
-                f"{name}, line {last.line}: {quoted(cell)} marks a row of totals, which is not "
-                "an observation; delete that line."
-            )
-
-
-def _filled_width(cells: list[str]) -> int:
-    width = len(cells)
-    while width and not cells[width - 1].strip():
-        width -= 1
-    return width
-
-
-def _at(cells: list[str], indices: list[int]) -> list[str]:
-    return [cells[index] for index in indices if index < len(cells)]
+def _is_blank(cells: TextCells, column: int) -> bool:
+    starts = range(0, cells.rows, BLOCK_ROWS)
+    return not any("".join(cells.read(column, s, s + BLOCK_ROWS)).strip() for s in starts)

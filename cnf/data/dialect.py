@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -19,13 +19,15 @@ _NAMED_DECIMALS = {".": ".", ",": ",", "point": ".", "comma": ","}
 
 @dataclass(frozen=True)
 class TableFormat:
-    """The user's word on how a text table is written. Whatever is None is detected."""
+    """The user's word on how a table is written and read. Whatever is None is detected."""
 
     separator: str | None = None
     decimal: str | None = None
     header: bool | None = None
     skip_lines: int = 0
     encoding: str | None = None
+    sheet: str | None = None
+    missing: str = "refuse"
 
 
 class Record(NamedTuple):
@@ -58,9 +60,10 @@ def decimal_named(name: str) -> str:
     return _NAMED_DECIMALS[name.casefold()]
 
 
-def split_records(text: str, separator: str, name: str, first_line: int = 1) -> Iterator[Record]:
+def split_records(
+    lines: Iterable[str], separator: str, name: str, first_line: int = 1
+) -> Iterator[Record]:
     """Yield the records that are not blank. A space as the separator means any run of blanks."""
-    lines: Iterator[str] = io.StringIO(text)
     if separator == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
     # Strict, because an unclosed quote would otherwise swallow the rows after it.
@@ -83,7 +86,7 @@ def split_records(text: str, separator: str, name: str, first_line: int = 1) -> 
         ) from None
 
 
-def _without_padding_after_quotes(lines: Iterator[str], separator: str) -> Iterator[str]:
+def _without_padding_after_quotes(lines: Iterable[str], separator: str) -> Iterator[str]:
     mark = re.escape(separator)
     padded = re.compile(rf'((?:^|{mark}) *"[^"]*") +(?={mark}|$)')
     for line in lines:
@@ -99,8 +102,7 @@ def usual_width(records: list[Record]) -> int:
 def detect_separator(text: str, name: str) -> str:
     """Choose the separator under which the most digits fall into whole numbers."""
     # Quotes are left out of account if they are broken: reading the table reports them.
-    start = "".join(islice(io.StringIO(text), 4 * SAMPLE_RECORDS))
-    unquoted = re.sub(r'"[^"]*"', _stand_in, start).replace('"', "")
+    unquoted = re.sub(r'"[^"]*"', _stand_in, text).replace('"', "")
     return max(",;\t| ", key=lambda separator: _merit(unquoted, separator, name))
 
 
@@ -110,7 +112,7 @@ def _stand_in(field: re.Match[str]) -> str:
 
 
 def _merit(text: str, separator: str, name: str) -> tuple[int, int, bool]:
-    records = list(islice(split_records(text, separator, name), SAMPLE_RECORDS))
+    records = list(islice(split_records(io.StringIO(text), separator, name), SAMPLE_RECORDS))
     if not records:
         return (-1, 0, False)
     width = usual_width(records)

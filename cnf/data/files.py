@@ -3,21 +3,30 @@
 import bz2
 import codecs
 import gzip
+import io
 import lzma
 import os
 import secrets
+import shutil
+import tempfile
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import IO, Any, TypeVar
 
 from cnf.errors import InputError, notify
 
-_DECOMPRESSORS: dict[bytes, Callable[[bytes], bytes]] = {
-    b"\x1f\x8b": gzip.decompress,
-    b"BZh91AY": bz2.decompress,
-    b"\xfd7zXZ": lzma.decompress,
+_Result = TypeVar("_Result")
+
+LONGEST_LINE = 10**7
+_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
+    b"\xfd7zXZ": lzma.open,
 }
+_DAMAGE = (OSError, EOFError, NotImplementedError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -28,39 +37,74 @@ _BYTE_ORDER_MARKS = {
 }
 
 
-def read_bytes(path: Path) -> bytes:
-    """Return a file's content, decompressed."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder; give the path of a file.")
-    try:
-        content = path.read_bytes()
-    except FileNotFoundError:
-        raise InputError(f"There is no file {path}; check the path.") from None
-    except OSError as error:
-        raise InputError(f"Cannot read {path} ({error.strerror}); check the path.") from None
-    for magic, decompress in _DECOMPRESSORS.items():
-        if content.startswith(magic):
-            try:
-                return decompress(content)
-            except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError):
-                raise InputError(f"{path} is a damaged archive; compress it again.") from None
-    return content
+@contextmanager
+def opened(path: Path) -> Iterator[IO[bytes]]:
+    """Yield a file's content, decompressed and seekable, even if it is a pipe."""
+    if path.is_dir() or path.is_char_device():
+        kind = "a folder" if path.is_dir() else "a device"
+        raise InputError(f"{path} is {kind}; give the path of a file.")
+    with ExitStack() as stack:
+        try:
+            file: IO[bytes] = stack.enter_context(path.open("rb"))
+        except FileNotFoundError:
+            raise InputError(f"There is no file {path}; check the path.") from None
+        except OSError as error:
+            raise InputError(f"Cannot read {path} ({error.strerror}); check the path.") from None
+        if not file.seekable():
+            pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(pipe, file)
+        start = first_bytes(file)
+        for magic, decompress in _DECOMPRESSORS.items():
+            if start.startswith(magic):
+                file = stack.enter_context(decompress(file))
+        try:
+            yield file
+        except _DAMAGE as error:
+            if getattr(error, "errno", None):  # the system's own failure, such as a full disk
+                raise
+            raise InputError(f"{path} is a damaged archive; compress it again.") from None
 
 
-def decode(content: bytes, name: str, encoding: str | None = None) -> str:
-    """Return text with Unix line ends and no byte-order mark."""
-    declared = encoding or _evident_encoding(content)
-    try:
-        text = content.decode(declared or "utf-8")
-    except LookupError:
-        raise InputError(
-            f"{encoding!r} is not a text encoding; use a name such as utf-8 or cp1251."
-        ) from None
-    except UnicodeError:
-        if declared:
-            raise InputError(f"{name} is not valid {declared}; save it again as UTF-8.") from None
-        text = _decode_western(content, name)
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+def first_bytes(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    start = file.read(2000)
+    file.seek(0)
+    return start
+
+
+def read_lines(
+    file: IO[bytes], name: str, encoding: str | None, read: Callable[[Iterator[str]], _Result]
+) -> _Result:
+    """Give `read` the lines, with Unix ends. It starts over if they turn out not to be UTF-8."""
+    start = first_bytes(file)
+    declared = encoding or _evident_encoding(start)
+    # Code page 1252 is what Windows means by Latin-1, but it leaves five bytes undefined.
+    for attempt in [declared] if declared else ["utf-8", "cp1252", "latin-1"]:
+        file.seek(0)
+        try:
+            text = io.TextIOWrapper(file, attempt)
+        except LookupError:
+            raise InputError(
+                f"{encoding!r} is not a text encoding; use a name such as utf-8 or cp1251."
+            ) from None
+        try:
+            return read(_lines(text, name))
+        except UnicodeError:
+            if not declared and attempt == "utf-8":
+                _announce_western(start, name)
+        finally:
+            text.detach()
+    raise InputError(f"{name} is not valid {declared}; save it again as UTF-8.")
+
+
+def _lines(text: IO[str], name: str) -> Iterator[str]:
+    while line := text.readline(LONGEST_LINE):
+        if len(line) == LONGEST_LINE:
+            raise InputError(
+                f"{name} has a line of over {LONGEST_LINE:,} characters; check that it is the "
+                "right file."
+            )
+        yield line.lstrip("\ufeff")
 
 
 def _evident_encoding(content: bytes) -> str | None:
@@ -75,15 +119,10 @@ def _evident_encoding(content: bytes) -> str | None:
     return None
 
 
-def _decode_western(content: bytes, name: str) -> str:
-    start = content[:2000]
+def _announce_western(start: bytes, name: str) -> None:
     if sum(byte < 9 or 13 < byte < 27 for byte in start) > len(start) / 50:
         raise InputError(f"{name} is not a text file; save it as plain text in UTF-8.")
     notify(f"{name} is not UTF-8 and was read as Latin-1; if names look wrong, save it as UTF-8.")
-    try:
-        return content.decode("cp1252")  # what Windows means by Latin-1
-    except UnicodeDecodeError:
-        return content.decode("latin-1")
 
 
 @contextmanager

@@ -6,13 +6,15 @@ import numpy as np
 
 from cnf.data.cells import find_label
 from cnf.data.columns import Columns
-from cnf.errors import InputError, quoted, suggestion
+from cnf.errors import InputError, listing, notify, quoted, suggestion
 
 Dequantize = bool | Sequence[str] | Mapping[str, float]
 
 _SHARE_ON_GRID = 0.95  # measured tables hold a few averages among their rounded values
 _SLACK = 0.01  # of a step, for thirds written as decimals and decimals held in float32
 _COMMONEST_GAPS = 8
+_FEW_VALUES = 10
+_COARSE = 0.05  # a step of this many standard deviations is one that a flow can resolve
 
 
 def grid_width(values: np.ndarray) -> float | None:
@@ -42,6 +44,27 @@ def _candidate_widths(levels: np.ndarray) -> list[float]:
     exponent = int(np.floor(np.log10(np.median(gaps))))
     powers = [10.0**power for power in range(exponent - 3, exponent + 2)]
     return sorted({float(f"{width:.4g}") for width in (*commonest, *powers)}, reverse=True)
+
+
+def is_discrete(values: np.ndarray) -> bool:
+    """Whether values repeat, and are few or lie on a coarse grid."""
+    distinct = len(np.unique(values))
+    if 5 * distinct > len(values):
+        return False
+    return distinct <= _FEW_VALUES or (grid_width(values) or 0) >= _COARSE * values.std()
+
+
+def report_discrete(source: str, names: list[str], points: np.ndarray, widths: np.ndarray) -> None:
+    found = [
+        f"{quoted(name)} ({len(np.unique(values)):,} values)"
+        for name, values, width in zip(names, points.T, widths, strict=True)
+        if not width and is_discrete(values)
+    ]
+    if found:
+        notify(
+            f"{source}: the density of a discrete or coarsely rounded column can grow without "
+            f"limit; consider data.dequantize, data.context or data.drop for {listing(found)}."
+        )
 
 
 def chosen_widths(asked: Dequantize, columns: Columns, points: np.ndarray) -> np.ndarray:

@@ -9,8 +9,8 @@ from cnf.data.table import Table
 from cnf.errors import InputError, counted, listing, notify, quoted
 
 
-def complete_rows(table: Table, columns: Sequence[int]) -> np.ndarray:
-    """Return the rows that have a value in each of `columns`, and report the others."""
+def without_missing(table: Table, columns: Sequence[int]) -> tuple[Table, np.ndarray]:
+    """Return the rows that have a value in each of `columns`, with their positions."""
     incomplete, counts = np.zeros(len(table), bool), []
     for column in columns:
         missing = table.missing(column)
@@ -33,15 +33,21 @@ def complete_rows(table: Table, columns: Sequence[int]) -> np.ndarray:
             f"{table.source}: left out {counted(len(left_out), 'row')} of {len(table):,} with "
             f"missing values ({listing(counts)}): {table.row_names(left_out)}."
         )
-    return np.flatnonzero(~incomplete)
+    kept = np.flatnonzero(~incomplete)
+    return table.take(kept) if counts else table, kept
 
 
 def repeated_rows(
     table: Table, points: np.ndarray, context: np.ndarray | None, *, drop: bool
 ) -> np.ndarray:
     """Mark and report the rows that equal an earlier one in every column that the run uses."""
-    used = points if context is None else np.hstack([points, context])
-    repeated = pd.DataFrame(used, copy=False).duplicated().to_numpy()
+    # Only rows whose hashes collide are compared, which spares a copy of the table.
+    arrays = [points] if context is None else [points, context]
+    hashes = np.zeros(len(points), np.uint64)
+    for values in (column for array in arrays for column in array.T):
+        hashes = pd.util.hash_array(hashes) ^ pd.util.hash_array(values + 0.0)  # -0 is 0
+    suspects, repeated = pd.Index(hashes).duplicated(keep=False), np.zeros(len(points), bool)
+    repeated[suspects] = pd.DataFrame(np.hstack([a[suspects] for a in arrays])).duplicated()
     if len(rows := np.flatnonzero(repeated)):
         which = f"{counted(len(rows), 'duplicate row')} of {len(table):,} ({table.row_names(rows)})"
         notify(

@@ -1,5 +1,6 @@
 """Choosing a training table's columns, and refusing those that have no density."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -14,16 +15,14 @@ Bounds = tuple[float | None, float | None]
 MAX_CATEGORIES = 256
 _FEW_VALUES = 10
 _LARGEST_MAGNITUDE = 1e150  # squares must stay within float64
+_IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|index|key|no|nr)\.?)|.*#|.*[a-z]I[dD]")
+_ROWS_AT_ONCE = 2**14
 
 
-def select_columns(
-    table: Table,
-    *,
-    drop: Sequence[str] = (),
-    context: Sequence[str] = (),
-    bounds: Mapping[str, Bounds] | None = None,
-) -> tuple[Columns, np.ndarray]:
-    """Return the columns' roles, and the modelled ones as (rows, dim) in float64."""
+def find_roles(
+    table: Table, drop: Sequence[str] = (), context: Sequence[str] = ()
+) -> tuple[list[int], list[int]]:
+    """Return the positions of the modelled columns, and of the context columns."""
     dropped = {table.index(name, "data.drop names") for name in drop}
     given = list(dict.fromkeys(table.index(name, "data.context names") for name in context))
     if both := dropped.intersection(given):
@@ -41,6 +40,13 @@ def select_columns(
         raise InputError(
             f"No column of {table.source} is left to model; shorten data.drop or data.context."
         )
+    return modelled, given
+
+
+def select_columns(
+    table: Table, modelled: list[int], given: list[int], bounds: Mapping[str, Bounds] | None = None
+) -> tuple[Columns, np.ndarray]:
+    """Describe the columns, and return the modelled ones as (rows, dim) in float64."""
     limits = {table.index(name, "model.transform names"): b for name, b in (bounds or {}).items()}
     if stray := set(limits).difference(modelled):
         raise InputError(
@@ -48,28 +54,84 @@ def select_columns(
             "modelled; remove its bounds."
         )
 
-    chosen = [_modelled_column(table, index, limits.get(index, (None, None))) for index in modelled]
+    chosen, points = [], np.empty((len(table), len(modelled)))
+    faults: dict[str, InputError] = {}
+    for axis, index in enumerate(modelled):
+        try:
+            column, points[:, axis] = _modelled_column(
+                table, index, limits.get(index, (None, None))
+            )
+            chosen.append(column)
+        except InputError as error:
+            faults.setdefault(table.names[index], error)
+    if faults:
+        (_, first), *others = faults.items()
+        names = listing(quoted(name) for name, _ in others)
+        raise InputError(f"{first} Nor can {names} be modelled as they are.") if others else first
     columns = Columns(
         source=table.names,
-        modelled=[column for column, _ in chosen],
+        modelled=chosen,
         context=[_context_column(table, index) for index in given],
     )
-    points = np.column_stack([values for _, values in chosen])
     _check_together(table, columns, points)
     return columns, points
+
+
+def is_identifier(name: str, values: np.ndarray) -> bool:
+    """Whether whole numbers all differ, and are consecutive or have an identifier's name."""
+    if len(values) <= _FEW_VALUES or (values != values.round()).any():
+        return False
+    gaps = np.diff(np.sort(values))
+    return bool(gaps.all() and ((gaps == 1).all() or _IDENTIFIER.fullmatch(name)))
+
+
+def categories(table: Table, index: int) -> list[str] | None:
+    """Return a column's different texts, or None if they are too many to be categories."""
+    levels: set[str] = set()
+    for part in table.parts():
+        levels.update(map(label, set(part.text(index))))
+        if len(levels) > min(MAX_CATEGORIES, max(_FEW_VALUES, len(table) / 2)):
+            return None
+    return sorted(levels)
+
+
+def first_dependent(points: np.ndarray) -> int | None:
+    """Return the first column that is a linear combination of those before it, if one is."""
+    rows, dim = points.shape
+    if rows <= dim + 1:
+        return None
+    centre, scale = points.mean(0), np.array([values.std() for values in points.T])
+    # R's diagonal is what is left of each column once those before it have been fitted to it.
+    r = np.empty((0, dim))
+    for start in range(0, rows, _ROWS_AT_ONCE):
+        standard = (points[start : start + _ROWS_AT_ONCE] - centre) / scale
+        r = np.linalg.qr(np.vstack([r, standard]), mode="r")
+    return next(iter(np.flatnonzero(np.abs(r.diagonal()) < 1e-9 * np.sqrt(rows))), None)
 
 
 def _is_saved_index(table: Table) -> bool:
     if not table.has_header or table.headings[0].strip() not in ("", "Unnamed: 0"):
         return False
-    cells = table.text(0)
-    return len(set(cells)) == len(cells) and all(cell.strip().isdecimal() for cell in cells)
+    if not all(cell.strip().isdecimal() for part in table.parts() for cell in part.text(0)):
+        return False
+    return len(np.unique(table.parsed(0))) == len(table)
 
 
 def _modelled_column(table: Table, index: int, bounds: Bounds) -> tuple[ModelledColumn, np.ndarray]:
     name = table.names[index]
     table.index(name, "is modelled")  # later tables could not tell two of a name apart
-    values = _varying_numbers(table, index, ", or list the column in data.drop or data.context")
+    if table.is_text(index) and np.isnan(table.take(slice(_ROWS_AT_ONCE)).parsed(index)).all():
+        row = int(np.argmin(table.take(slice(_ROWS_AT_ONCE)).missing(index)))
+        remedy = (
+            "list the column in data.drop or data.context"
+            if categories(table, index)
+            else "write it as plain numbers or, if it identifies the rows, list it in data.drop"
+        )
+        raise InputError(
+            f"{table.place(row, index)}: {quoted(table.cell(row, index))} is text, which has no "
+            f"density; {remedy}."
+        )
+    values = _varying_numbers(table, index, ", or list the column in data.drop")
     column = ModelledColumn(name=name, lower=bounds[0], upper=bounds[1])
     if len(outside := column.outside(values)):
         row = int(outside[0])
@@ -77,14 +139,11 @@ def _modelled_column(table: Table, index: int, bounds: Bounds) -> tuple[Modelled
             f"{table.place(row, index)}: {float(values[row])!r} is not strictly inside "
             f"{column.bounds}; widen its bounds in model.transform, or correct the value."
         )
-    distinct = len(np.unique(values))
-    if distinct <= _FEW_VALUES and len(values) >= 5 * distinct:
+    if is_identifier(name, values):
         notify(
-            f"{table.source}: column {quoted(name)} has only {distinct} distinct values, so its "
-            "density can grow without limit; consider data.drop or data.context."
+            f"{table.source}: column {quoted(name)} numbers the rows, as an identifier does; "
+            "consider data.drop."
         )
-    elif len(values) > _FEW_VALUES and (np.diff(np.sort(values)) == 1).all():
-        notify(f"{table.source}: column {quoted(name)} numbers the rows; consider data.drop.")
     return column, values
 
 
@@ -103,19 +162,15 @@ def _context_column(table: Table, index: int) -> NumericContext | CategoricalCon
     if not table.is_text(index):
         values = _varying_numbers(table, index, "")
         return NumericContext(name=name, mean=values.mean(), scale=values.std())
-    cells = [label(cell) for cell in table.text(index)]
-    if "" in cells:
+    levels = categories(table, index)
+    if levels is None:
         raise InputError(
-            f"{table.place(cells.index(''), index)}: the value is missing; "
-            "correct or delete that row."
-        )
-    levels = sorted(set(cells))
-    if len(levels) > min(MAX_CATEGORIES, max(_FEW_VALUES, len(cells) / 2)):
-        raise InputError(
-            f"{table.source}: context column {quoted(name)} has {len(levels):,} different texts, "
-            f"such as {quoted(cells[0])}, too many for categories; write it as plain numbers, or "
+            f"{table.source}: context column {quoted(name)} has too many different texts for "
+            f"categories, such as {quoted(table.cell(0, index))}; write it as plain numbers, or "
             "move it to data.drop."
         )
+    if "" in levels:
+        raise InputError(table.bad_cell(list(map(label, table.text(index))).index(""), index) + ".")
     folded = [level.casefold().rstrip(".") for level in levels]
     if alike := [lv for lv, key in zip(levels, folded, strict=True) if folded.count(key) > 1]:
         notify(
@@ -126,19 +181,14 @@ def _context_column(table: Table, index: int) -> NumericContext | CategoricalCon
 
 
 def _check_together(table: Table, columns: Columns, points: np.ndarray) -> None:
-    rows, dim = points.shape
+    rows = len(points)
     if rows > _FEW_VALUES and np.allclose(points[-1], points[:-1].sum(0), rtol=1e-4, atol=0):
         notify(
             f"{table.source}, {table.row_name(rows - 1)} is the sum of the rows above it; "
             "if it holds totals, delete it."
         )
-    if rows <= dim + 1:
-        return
-    # R's diagonal is what is left of each column once those before it have been fitted to it.
-    standard = (points - points.mean(0)) / points.std(0)
-    remainder = np.abs(np.diagonal(np.linalg.qr(standard, mode="r"))) / np.sqrt(rows)
-    if len(dependent := np.flatnonzero(remainder < 1e-9)):
+    if (dependent := first_dependent(points)) is not None:
         raise InputError(
-            f"{table.source}: column {quoted(columns.names[dependent[0]])} is a copy or a linear "
+            f"{table.source}: column {quoted(columns.names[dependent])} is a copy or a linear "
             "combination of columns before it, so they have no joint density; list it in data.drop."
         )

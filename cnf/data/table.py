@@ -1,49 +1,64 @@
 """A table as it was given, whose columns become numbers or categories only when asked."""
 
+import copy
 from collections import Counter
+from collections.abc import Iterator
+from decimal import Decimal
 from functools import cached_property
+from numbers import Real
 
 import numpy as np
 import pandas as pd
 
 from cnf.data import cells as cell_text
 from cnf.data.dialect import SAMPLE_RECORDS, setting
+from cnf.data.storage import BLOCK_ROWS, FrameCells, TextCells
 from cnf.errors import InputError, quoted, suggestion
 
 
 class Table:
     """Cells by position, with the column names and line numbers that messages need.
 
-    `names` is None for a table without a header, and `lines` for one that is not text.
+    `names` is None for a table without a header. Work on a whole column goes part by part, so that
+    only its result grows with the table.
     """
 
     def __init__(
         self,
         source: str,
-        cells: pd.DataFrame,
+        cells: FrameCells | TextCells,
         *,
         names: list[str] | None,
-        lines: np.ndarray | None = None,
         decimal: str | None = None,
     ) -> None:
-        self.source, self.cells, self.lines = source, cells, lines
-        self.has_header = names is not None
-        self.headings = names or [""] * cells.shape[1]
+        self.source, self.has_header = source, names is not None
+        self.headings = names or [""] * cells.width
         self.names = [name.strip() or f"x{i + 1}" for i, name in enumerate(self.headings)]
-        self._stated_decimal = decimal
+        self._cells, self._stated_decimal = cells, decimal
+        self._rows: range | np.ndarray = range(cells.rows)
+        self._decimals: dict[int, str] = {}
+        self._whole: Table | None = None
 
     def __len__(self) -> int:
-        return len(self.cells)
+        return len(self._rows)
+
+    def take(self, rows: slice | np.ndarray) -> "Table":
+        """Return some rows, in rising order. They keep their names and their decimal marks."""
+        part = copy.copy(self)
+        part._rows = self._rows[rows] if isinstance(rows, slice) else np.asarray(self._rows)[rows]
+        part._whole = self._whole or self
+        return part
+
+    def parts(self) -> Iterator["Table"]:
+        for start in range(0, len(self), BLOCK_ROWS):
+            yield self.take(slice(start, start + BLOCK_ROWS))
 
     def row_name(self, row: int) -> str:
-        return f"row {row + 1}" if self.lines is None else f"line {self.lines[row]}"
+        return self._cells.row_name(int(self._rows[row]))
 
     def row_names(self, rows: np.ndarray, limit: int = 5) -> str:
         rest = f" and {len(rows) - limit:,} more" if len(rows) > limit else ""
         return ", ".join(map(self.row_name, rows[:limit])) + rest
-
-    def missing(self, column: int) -> np.ndarray:
-        return np.array([cell_text.is_missing(cell) for cell in self.text(column)])
 
     def place(self, row: int, column: int) -> str:
         return f"{self.source}, {self.row_name(row)}, column {quoted(self.names[column])}"
@@ -62,80 +77,132 @@ class Table:
             )
         return found[0]
 
+    def values(self, column: int) -> list[str] | pd.Series:
+        """Return a column as it was given: the text of a text file, or else typed values."""
+        rows = self._rows
+        values = self._cells.read(column, rows[0], rows[-1] + 1)
+        if len(values) == len(rows):
+            return values
+        return cell_text.pick(values, np.asarray(rows) - rows[0])
+
     def text(self, column: int) -> list[str]:
-        values = self.cells.iloc[:, column]
-        if self.lines is not None:
-            return values.tolist()
-        return ["" if gap else str(v) for v, gap in zip(values, values.isna(), strict=True)]
+        return cell_text.as_text(self.values(column))
+
+    def cell(self, row: int, column: int) -> str:
+        return self.take(slice(row, row + 1)).text(column)[0]
+
+    def missing(self, column: int) -> np.ndarray:
+        """Mark the cells without a value. Among text, NA or none is a category like any other."""
+        if self._is_typed_number(column):
+            return np.isnan(self.parsed(column))
+        lacks = (lambda cell: not cell.strip()) if self.is_text(column) else cell_text.is_missing
+        cells = (cell for part in self.parts() for cell in part.text(column))
+        return np.fromiter(map(lacks, cells), bool, len(self))
 
     def is_text(self, column: int) -> bool:
         """Whether a column holds categories, and not numbers with a few mistakes among them."""
-        if isinstance(self.cells.dtypes.iloc[column], pd.CategoricalDtype):
+        if isinstance(self._dtype(column), pd.CategoricalDtype):
             return True
         if self._is_typed_number(column):
             return False
-        present = [cell for cell in self.text(column) if not cell_text.is_missing(cell)]
-        return 2 * sum(map(cell_text.is_number, present)) < len(present)
+        numbers = present = 0
+        for part in self.parts():
+            cells = [cell for cell in part.text(column) if not cell_text.is_missing(cell)]
+            numbers += sum(map(cell_text.is_number, cells))
+            present += len(cells)
+            if present >= BLOCK_ROWS:
+                break
+        return 2 * numbers < present
+
+    def parsed(self, column: int) -> np.ndarray:
+        """Return a column in float64, with NaN for each cell that is not a number."""
+        if len(self) > BLOCK_ROWS:
+            return np.concatenate([part.parsed(column) for part in self.parts()])
+        given = self.values(column)
+        if not isinstance(given, list) and pd.api.types.is_any_real_numeric_dtype(given.dtype):
+            return given.to_numpy(np.float64, na_value=np.nan)
+        values = cell_text.parse_numbers(cell_text.as_text(given), self._decimal_of(column))
+        if not isinstance(given, list):  # a decimal mark applies to text, not to numbers among it
+            for row, value in enumerate(given):
+                if isinstance(value, Real | Decimal) and not isinstance(value, bool):
+                    values[row] = value
+        return values
 
     def numbers(self, column: int, alternative: str = "") -> np.ndarray:
         """Return a column in float64, or name its first cell that is not a finite number."""
-        if self._is_typed_number(column):
-            values = self.cells.iloc[:, column].to_numpy(np.float64, na_value=np.nan)
-        else:
-            text = self.text(column)
-            values = cell_text.parse_numbers(text, self._decimal_of(column, text))
+        values = self.parsed(column)
         bad = np.flatnonzero(~np.isfinite(values))
         if len(bad):
-            raise InputError(self._bad_cell(int(bad[0]), column, len(bad) - 1) + alternative + ".")
+            raise InputError(self.bad_cell(int(bad[0]), column, len(bad) - 1) + alternative + ".")
         return values
 
-    @property
-    def decimal(self) -> str:
-        """The decimal mark of the table as a whole."""
-        return self._stated_decimal or ("," if self._proven_decimals == {","} else ".")
-
-    @cached_property
-    def _proven_decimals(self) -> set[str]:
-        sample = self.cells.head(SAMPLE_RECORDS).to_numpy().ravel()
-        return set(cell_text.proven_decimals(cell for cell in sample if isinstance(cell, str)))
-
-    def _is_typed_number(self, column: int) -> bool:
-        return pd.api.types.is_any_real_numeric_dtype(self.cells.dtypes.iloc[column])
-
-    def _decimal_of(self, column: int, text: list[str]) -> str:
-        """Let the column's own cells settle its decimal mark, or else the other columns'."""
-        if self._stated_decimal:
-            return self._stated_decimal
-        has_comma = any("," in cell for cell in text)
-        if not has_comma and "," not in self._proven_decimals:
-            return "."
-        if marks := cell_text.proven_decimals(text):
-            return Counter(marks).most_common(1)[0][0]
-        if has_comma and len(self._proven_decimals) == 1:
-            return self.decimal
-        row = cell_text.first_ambiguous(text, "," if has_comma else ".")
-        if row is None:
-            return "."
-        raise InputError(
-            f"{self.place(row, column)}: the mark in {quoted(text[row])} could set off decimals "
-            f"or thousands; set {setting('decimal')}, to point or comma."
-        )
-
-    def _bad_cell(self, row: int, column: int, others: int) -> str:
-        cell = self.text(column)[row]
+    def bad_cell(self, row: int, column: int, others: int = 0) -> str:
+        """Say where a cell is, why it cannot be used, and what to do."""
+        cell = self.cell(row, column)
         remedy = "correct or delete such rows" if others else "correct or delete that row"
         if cell_text.is_missing(cell):
             fault = f"the value is missing ({quoted(cell)})" if cell else "the value is missing"
+            remedy = f"fill it in, or leave such rows out by setting {setting('missing')}, to drop"
         elif cell.strip().lstrip("+-").casefold() in ("inf", "infinity"):
             fault = f"{quoted(cell)} is not finite"
         elif cell_text.is_number(cell):
             fault = f"{quoted(cell)} is too large, or has another decimal mark than its column"
         else:
             fault = f"{quoted(cell)} is not a number"
-        if row == 0 and not others and self.lines is not None:
+        if self._rows[row] == 0 and not others and isinstance(self._cells, TextCells):
             if not self.has_header:
                 remedy += " (if it names the columns, set data.header or pass --header)"
-            elif not any(map(cell_text.is_number, self.cells.iloc[0])):
+            elif not any(cell_text.is_number(self.cell(row, i)) for i in range(len(self.names))):
                 remedy = "delete that row if it holds units or a second header"
         more = f" ({others:,} more in this column cannot be used either)" if others else ""
         return f"{self.place(row, column)}: {fault}{more}; {remedy}"
+
+    @property
+    def decimal(self) -> str:
+        """The decimal mark of the table as a whole."""
+        proven = (self._whole or self)._proven_decimals
+        return self._stated_decimal or ("," if proven == {","} else ".")
+
+    @cached_property
+    def _proven_decimals(self) -> set[str]:
+        sample = self.take(slice(SAMPLE_RECORDS))
+        columns = (sample._strings(column) for column in range(len(self.names)))
+        return {mark for cells in columns for mark in cell_text.proven_decimals(cells)}
+
+    def _dtype(self, column: int) -> object:
+        return getattr(self._cells.read(column, 0, 0), "dtype", str)
+
+    def _is_typed_number(self, column: int) -> bool:
+        return pd.api.types.is_any_real_numeric_dtype(self._dtype(column))
+
+    def _strings(self, column: int) -> list[str]:
+        values = self.values(column)
+        if isinstance(values, list):
+            return values
+        return [value if isinstance(value, str) else "" for value in values]
+
+    def _decimal_of(self, column: int) -> str:
+        if column not in self._decimals:
+            whole = self._whole or self
+            self._decimals[column] = self._stated_decimal or whole._find_decimal(column)
+        return self._decimals[column]
+
+    def _find_decimal(self, column: int) -> str:
+        """Let the column's own cells settle its decimal mark, or else the other columns'."""
+        has_comma = any("," in "".join(part._strings(column)) for part in self.parts())
+        if not has_comma and "," not in self._proven_decimals:
+            return "."
+        for part in self.parts():
+            if marks := cell_text.proven_decimals(part._strings(column)):
+                return Counter(marks).most_common(1)[0][0]
+        if has_comma and len(self._proven_decimals) == 1:
+            return self.decimal
+        for part in self.parts():
+            row = cell_text.first_ambiguous(part._strings(column), "," if has_comma else ".")
+            if row is not None:
+                raise InputError(
+                    f"{part.place(row, column)}: the mark in {quoted(part.cell(row, column))} "
+                    f"could set off decimals or thousands; set {setting('decimal')}, to point or "
+                    "comma."
+                )
+        return "."

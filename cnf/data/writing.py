@@ -1,28 +1,41 @@
-"""Writing results as a text table, after the columns of the table that they belong to."""
+"""Writing results part by part, after the columns of the table that they belong to."""
 
 import csv
 import gzip
 import itertools
-import math
 import os
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
-from cnf.data.cells import as_spreadsheet_text, find_label, label
+from cnf.data import workbooks
+from cnf.data.cells import as_spreadsheet_text, as_text, find_label, label
 from cnf.data.files import atomic_write
-from cnf.errors import InputError, notify
+from cnf.data.parquet import write_parquet
+from cnf.data.table import Table
+from cnf.errors import InputError, import_extra, notify
 
-Column = tuple[str, list[str] | np.ndarray]
+Values = list[str] | np.ndarray | pd.Series
 
-_OTHER_FORMATS = {".npy", ".npz", ".xlsx", ".xls", ".parquet", ".json", ".h5", ".pt", ".zip"}
+_TYPED_FORMATS = {".xlsx": ("openpyxl", "excel"), ".parquet": ("pyarrow.parquet", "parquet")}
+_OTHER_FORMATS = {
+    *(".npy", ".npz", ".xls", ".xlsm", ".ods", ".json", ".h5", ".pt", ".feather"),
+    *(".zip", ".bz2", ".xz"),
+}
 
 
-def check_writable(path: Path, *, overwrite: bool) -> None:
+def check_writable(path: Path, *, overwrite: bool, rows: int = 0) -> None:
     """Refuse an output path before any work is done for it."""
-    if path.suffix.lower() in _OTHER_FORMATS:
-        raise InputError(f"Cannot write {path}: tables are written as text; use .csv or .tsv.")
+    suffix = path.suffix.lower()
+    if suffix in _OTHER_FORMATS:
+        raise InputError(f"Cannot write {path}; use .csv, .tsv, .csv.gz, .parquet or .xlsx.")
+    if suffix in _TYPED_FORMATS:
+        import_extra(*_TYPED_FORMATS[suffix], f"Writing {path}")
+    if suffix == ".xlsx" and rows > workbooks.MOST_ROWS:
+        raise InputError(f"A sheet cannot hold {rows:,} rows; use .csv or .parquet.")
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file; give --out the name of one.")
     if path.exists() and not overwrite:
@@ -34,36 +47,97 @@ def check_writable(path: Path, *, overwrite: bool) -> None:
 
 def write_table(
     path: Path,
-    given: Sequence[Column],
-    results: Sequence[Column],
+    given: Sequence[str],
+    results: Sequence[str],
+    parts: Iterable[Sequence[Values]],
     *,
     decimal: str = ".",
     overwrite: bool = False,
 ) -> None:
-    """Write the `given` columns, then the `results`, whose numbers read back exactly.
+    """Write the columns named in `given` and `results`, which each part holds in that order.
 
     With a decimal comma the separator is a semicolon, as spreadsheets then expect.
     """
-    names = [name for name, _ in given]
-    for name, _ in results:
+    names, suffix = list(given), path.suffix.lower()
+    if suffix == ".parquet":  # whose readers cannot tell two columns of a name apart
+        names, results = [], [*given, *results]
+    for name in results:
         names.append(_unused_name(name, names))
-    suffixes = [suffix.lower() for suffix in path.suffixes]
-    separator = "\t" if ".tsv" in suffixes[-2:] else ";" if decimal == "," else ","
-    columns = [_cells(values, decimal) for _, values in (*given, *results)]
-
+    if suffix == ".xlsx" and len(names) > workbooks.MOST_COLUMNS:
+        raise InputError(f"A sheet cannot hold {len(names):,} columns; use .csv or .parquet.")
     check_writable(path, overwrite=overwrite)
     path.parent.mkdir(parents=True, exist_ok=True)
-    opener = gzip.open if suffixes[-1:] == [".gz"] else open
-    with atomic_write(path) as scratch, opener(scratch, "wt", encoding="utf-8", newline="") as file:
+    with atomic_write(path) as scratch:
+        if suffix == ".parquet":
+            write_parquet(scratch, names, parts)
+        elif suffix == ".xlsx":
+            workbooks.write_workbook(scratch, names, parts)
+        else:
+            tabs = ".tsv" in map(str.lower, path.suffixes[-2:])
+            separator = "\t" if tabs else ";" if decimal == "," else ","
+            _write_text(scratch, names, parts, separator, decimal, compress=suffix == ".gz")
+        check_writable(path, overwrite=overwrite)  # it may have appeared during a long solve
+
+
+class PassedColumns:
+    """The input's columns on their way to `path`, where text stays text.
+
+    A format with types gets numbers for the columns that the run reads as `numeric`, and for those
+    whose text a number would give back exactly.
+    """
+
+    def __init__(
+        self, table: Table, columns: Iterable[int], numeric: Collection[int], path: Path
+    ) -> None:
+        self._columns, self._types = list(columns), {}
+        if path.suffix.lower() in _TYPED_FORMATS:
+            for column in self._columns:
+                if isinstance(table.take(slice(1)).values(column), list):
+                    fallback = "float64" if column in numeric else None
+                    self._types[column] = _exact_type(table, column) or fallback
+
+    def of(self, part: Table) -> Iterator[list[str] | pd.Series]:
+        for column in self._columns:
+            kind = self._types.get(column)
+            yield (
+                part.values(column) if kind is None else pd.Series(part.parsed(column), dtype=kind)
+            )
+
+
+def _exact_type(table: Table, column: int) -> str | None:
+    kind = "Int64"
+    for part in table.parts():
+        for cell in filter(None, part.text(column)):
+            if re.fullmatch(r"0|-?[1-9][0-9]{0,14}", cell):
+                continue
+            plain = table.decimal == "." and re.fullmatch(r"-?\d+(\.\d+)?(e[+-]\d+)?", cell)
+            if not plain or repr(float(cell)) != cell:
+                return None
+            kind = "float64"
+    return kind
+
+
+def _write_text(
+    path: Path,
+    names: list[str],
+    parts: Iterable[Sequence[Values]],
+    separator: str,
+    decimal: str,
+    *,
+    compress: bool,
+) -> None:
+    with (gzip.open if compress else open)(path, "wt", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, delimiter=separator, lineterminator="\n")
         writer.writerow(map(as_spreadsheet_text, names))
-        writer.writerows(zip(*columns, strict=True))
+        for columns in parts:
+            writer.writerows(zip(*(_cells(values, decimal) for values in columns), strict=True))
 
 
-def _cells(values: list[str] | np.ndarray, decimal: str) -> Iterable[str]:
-    if isinstance(values, list):
-        return map(as_spreadsheet_text, values)
-    return ("" if math.isnan(v) else repr(float(v)).replace(".", decimal) for v in values)
+def _cells(values: Values, decimal: str) -> Iterable[str]:
+    if isinstance(values, list) or not pd.api.types.is_float_dtype(values.dtype):
+        return map(as_spreadsheet_text, as_text(values))
+    numbers = pd.Series(values).to_numpy(np.float64, na_value=np.nan).tolist()
+    return ("" if text == "nan" else text.replace(".", decimal) for text in map(repr, numbers))
 
 
 def _unused_name(name: str, taken: list[str]) -> str:

@@ -1,36 +1,46 @@
 """What the commands do once their arguments are parsed. Each returns the text to print."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 
-from cnf.data.cells import find_label
+from cnf.data.cells import find_label, pick
 from cnf.data.dialect import TableFormat
 from cnf.data.reading import read_table
+from cnf.data.rows import without_missing
 from cnf.data.table import Table
-from cnf.data.writing import Column, check_writable, write_table
-from cnf.errors import counted
+from cnf.data.writing import PassedColumns, Values, check_writable, write_table
+from cnf.errors import counted, listing, notify, quoted
+from cnf.experiment import summary
 from cnf.experiment.folder import DENSITY_FIGURE
 from cnf.experiment.run import Run
-from cnf.experiment.solution import describe_solution
+from cnf.flow.results import Derivatives
+
+_DERIVATIVES = (
+    *("log_prob", "score", "log_prob_laplacian", "log_prob_dt"),
+    *("prob", "prob_gradient", "prob_laplacian"),
+)
+_ONE_FOR_EACH_COLUMN = ("score", "prob_gradient")
 
 
 def describe_training(run: Run) -> str:
-    metrics = run.metrics
-    lines = [
-        f"Trained for {counted(metrics['steps'], 'step')} in {metrics['seconds']:.0f} s, "
-        f"and kept the weights of step {metrics['best_step']:,}."
-    ]
-    if any(metrics.get(key) for key in ("test", "validation", "solution")):
-        lines.append(_describe_score(run.evaluate()))
-    return "\n".join([*lines, f"Run: {run.folder}", f"Figure: {run.folder / DENSITY_FIGURE}"])
+    places = [f"Run: {run.folder}", f"Figure: {run.folder / DENSITY_FIGURE}"]
+    return "\n".join(summary.describe_training(run.metrics) + places)
 
 
 def evaluate(folder: Path, path: Path | None, form: TableFormat, *, as_json: bool) -> str:
-    score = Run.open(folder).evaluate(None if path is None else read_table(path, form))
-    return json.dumps(score) if as_json else _describe_score(score)
+    run = Run.open(folder)
+    table = None if path is None else _read(run, path, form, run.columns + run.context_columns)
+    score = run.evaluate(table)
+    if table is not None and (noisy := run.metrics.get("dequantized")):
+        notify(
+            f"The rows were scored as written, so the figure differs in kind from the held-out "
+            f"one, which has noise in {listing(map(quoted, noisy))}."
+        )
+    return json.dumps(score) if as_json else summary.describe_score(score)
 
 
 def annotate(
@@ -46,14 +56,25 @@ def annotate(
     """Write a table again with each row's log-density after it, and its derivatives if asked."""
     run = Run.open(folder)
     check_writable(out, overwrite=overwrite)
-    table = read_table(path, form)
-    results = (
-        _derivative_columns(run, table, t)
-        if derivatives
-        else {"log_prob": run.log_prob(table, t=t)}
+    table = _read(run, path, form, run.columns + run.context_columns)
+    check_writable(out, overwrite=overwrite, rows=len(table))
+    if derivatives:
+        names = [
+            f"{name}_{column}" if column else name
+            for name in _DERIVATIVES
+            for column in (run.columns if name in _ONE_FOR_EACH_COLUMN else [""])
+        ]
+        results = map(_side_by_side, run._solved(table, run._density.derivatives, t))
+    else:
+        names = ["log_prob"]
+        results = map(_side_by_side, run._solved(table, run._density.log_prob, t))
+    headings = _headings(run, table)
+    numeric = run._manifest.columns.positions(table, run._manifest.columns.numeric_names)
+    passed = PassedColumns(table, range(len(headings)), numeric, out)
+    parts = (
+        [*passed.of(part), *result.T] for result, part in zip(results, table.parts(), strict=True)
     )
-    columns = [(name, values.numpy()) for name, values in results.items()]
-    write_table(out, _given(run, table), columns, decimal=table.decimal, overwrite=overwrite)
+    write_table(out, headings, names, parts, decimal=table.decimal, overwrite=overwrite)
     return f"Wrote {counted(len(table), 'row')} to {out}."
 
 
@@ -70,50 +91,49 @@ def sample(
 ) -> str:
     run = Run.open(folder)
     check_writable(out, overwrite=overwrite)
-    table = None if context is None else read_table(context, form)
+    table = None if context is None else _read(run, context, form, run.context_columns)
+    rows = n * (1 if table is None else len(table))
+    check_writable(out, overwrite=overwrite, rows=rows)
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if seed is None else seed)
-    samples = run.sample(n, t=t, context=table, generator=generator)
-    given: list[Column] = []
-    if table is not None:
-        names = run._manifest.columns.names_in(table)
+    samples = map(_side_by_side, run._sampled(n, table, t, generator))
+    if table is None:
+        write_table(out, [], run.columns, (list(part.T) for part in samples), overwrite=overwrite)
+    else:
+        columns = run._manifest.columns
+        names, given = columns.names_in(table), columns.positions(table, run.context_columns)
         replaced = {index for name in run.columns for index in find_label(name, names)}
-        for index, (name, cells) in enumerate(_given(run, table)):
-            if index not in replaced or names[index] in run.context_columns:
-                given.append((name, [cell for cell in cells for _ in range(n)]))
-    columns = [(name, samples[name].to_numpy()) for name in run.columns]
-    decimal = "." if table is None else table.decimal
-    write_table(out, given, columns, decimal=decimal, overwrite=overwrite)
-    return f"Wrote {counted(len(samples), 'row')} to {out}."
+        kept = [index for index in range(len(names)) if index in given or index not in replaced]
+        numeric = [at for at, c in zip(given, columns.context, strict=True) if c.kind == "number"]
+        parts = _beside_context(samples, n, table, PassedColumns(table, kept, numeric, out))
+        headings = [_headings(run, table)[index] for index in kept]
+        write_table(out, headings, run.columns, parts, decimal=table.decimal, overwrite=overwrite)
+    return f"Wrote {counted(rows, 'row')} to {out}."
 
 
-def _given(run: Run, table: Table) -> list[Column]:
-    names = table.headings if table.has_header else run._manifest.columns.names_in(table)
-    return [(name, table.text(index)) for index, name in enumerate(names)]
+def _read(run: Run, path: Path, form: TableFormat, needed: list[str]) -> Table:
+    table = read_table(path, form)
+    if form.missing == "drop":
+        return without_missing(table, run._manifest.columns.positions(table, needed))[0]
+    return table
 
 
-def _derivative_columns(run: Run, table: Table, t: float | None) -> dict[str, torch.Tensor]:
-    result, columns = run.derivatives(table, t=t), {}
-    for name in (
-        *("log_prob", "score", "log_prob_laplacian", "log_prob_dt"),
-        *("prob", "prob_gradient", "prob_laplacian"),
-    ):
-        values = getattr(result, name)
-        if values.ndim == 1:
-            columns[name] = values
-        else:
-            columns |= {f"{name}_{c}": values[:, i] for i, c in enumerate(run.columns)}
-    return columns
+def _headings(run: Run, table: Table) -> list[str]:
+    return table.headings if table.has_header else run._manifest.columns.names_in(table)
 
 
-def _describe_score(score: dict[str, Any]) -> str:
-    if "mean_log_prob" not in score:
-        return describe_solution(score)
-    if score["mean_log_prob"] is None:
-        return "No row has a result."
-    rows = counted(score["rows"], f"{score.get('split', '')} row".strip())
-    error = "" if score["standard_error"] is None else f" +/- {score['standard_error']:.4f}"
-    text = f"Mean log-density over {rows}: {score['mean_log_prob']:.4f}{error}"
-    if score.get("gaussian_mean_log_prob") is not None:
-        text += f" (a full-covariance Gaussian: {score['gaussian_mean_log_prob']:.4f})"
-    return text
+def _side_by_side(result: torch.Tensor | Derivatives) -> np.ndarray:
+    if isinstance(result, Derivatives):
+        return torch.column_stack([getattr(result, name) for name in _DERIVATIVES]).numpy()
+    return result.reshape(len(result), -1).numpy()
+
+
+def _beside_context(
+    samples: Iterator[np.ndarray], n: int, table: Table, passed: PassedColumns
+) -> Iterator[list[Values]]:
+    start = 0
+    for part in samples:
+        owners = np.arange(start, start + len(part)) // n
+        given = passed.of(table.take(slice(owners[0], owners[-1] + 1)))
+        yield [*(pick(values, owners - owners[0]) for values in given), *part.T]
+        start += len(part)

@@ -1,7 +1,8 @@
 """From a file or a dict, and KEY=VALUE overrides, to a validated config; and back to YAML."""
 
+import io
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -9,11 +10,11 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from cnf.data.files import decode, read_bytes
+from cnf.data.files import opened, read_lines
 from cnf.errors import InputError, quoted, suggestion
 from cnf.experiment.config import Config
 from cnf.experiment.sections import Section
-from cnf.experiment.yaml_text import KeyPath, parse_yaml
+from cnf.experiment.yaml_text import MAX_CHARACTERS, KeyPath, parse_yaml
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -100,12 +101,29 @@ def _relative(path: Path, folder: Path) -> str:
         return str(path)
 
 
+def _is_table_name(path: Path) -> bool:
+    suffixes = [suffix.lower() for suffix in path.suffixes if suffix.lower() != ".gz"]
+    return bool(suffixes) and suffixes[-1] in (".csv", ".tsv", ".npy", ".npz", ".parquet", ".xlsx")
+
+
+def _up_to_the_limit(lines: Iterator[str]) -> str:
+    text = io.StringIO()
+    for line in lines:
+        text.write(line)
+        if text.tell() > MAX_CHARACTERS:
+            break
+    return text.getvalue()
+
+
 def _read(path: Path) -> tuple[dict[str, Any], dict[KeyPath, str]]:
-    if {".csv", ".tsv", ".npy", ".npz"}.intersection(map(str.lower, path.suffixes[-2:])):
+    if _is_table_name(path):
         raise InputError(
-            f"{path} is a table, not a config; give a YAML file with data: {{path: {path.name}}}."
+            f"{path} is a table, not a config; give a YAML file with data: {{path: {path.name}}}, "
+            "which `cnf init` can write for it."
         )
-    raw, lines = parse_yaml(decode(read_bytes(path), str(path)), str(path))
+    with opened(path) as file:
+        text = read_lines(file, str(path), None, _up_to_the_limit)
+    raw, lines = parse_yaml(text, str(path))
     if not isinstance(raw, dict | None):
         raise InputError(f"{path} is not a config; write lines such as data: {{path: table.csv}}.")
     places = {keys: f"{path}, line {line}" for keys, line in lines.items()}

@@ -1,5 +1,6 @@
 """The config's keys for the table and how it is read."""
 
+from dataclasses import fields
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -54,6 +55,9 @@ class DataConfig(Section):
     )
     drop: Names = Field([], description="Columns to leave out.")
     context: Names = Field([], description="Columns to condition on, of numbers or categories.")
+    missing: Annotated[str, choice(["refuse", "drop"])] = Field(
+        "refuse", description="What becomes of rows that lack a value in a column that is used."
+    )
     duplicates: Annotated[str, choice(["keep", "drop"])] = Field(
         "keep", description="What becomes of rows that repeat an earlier one, before the split."
     )
@@ -78,6 +82,9 @@ class DataConfig(Section):
     )
     encoding: str | None = Field(
         None, description="The text's encoding, such as cp1251; detected unless set."
+    )
+    sheet: str | None = Field(
+        None, description="A workbook's sheet, by name or counted from 1; needed among several."
     )
 
     @field_validator("separator")
@@ -104,6 +111,4 @@ class DataConfig(Section):
 
     @property
     def table_format(self) -> TableFormat:
-        return TableFormat(
-            self.separator, self.decimal, self.header, self.skip_lines, self.encoding
-        )
+        return TableFormat(**{key.name: getattr(self, key.name) for key in fields(TableFormat)})

@@ -7,15 +7,18 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from cnf.data.columns import Columns
-from cnf.data.grids import cells_around, chosen_widths
+from cnf.data.grids import cells_around, chosen_widths, report_discrete
+from cnf.data.memory import require_memory
 from cnf.data.reading import read_table
-from cnf.data.rows import repeated_rows
-from cnf.data.selection import Bounds, select_columns
+from cnf.data.rows import repeated_rows, without_missing
+from cnf.data.selection import Bounds, find_roles, select_columns
+from cnf.data.table import Table
 from cnf.data.toys import TOYS
 from cnf.errors import InputError, counted, listing, notify, quoted
 from cnf.experiment.data_config import DEFAULT_TOY_ROWS, DataConfig
 
 _FEWEST_TRAINING_ROWS = 8
+_BYTES_PER_CELL = 32  # training holds the rows as recorded, and copies on their way into the flow
 # The coarsest spacing of float32 numbers that a column can bear, in standard deviations.
 _COARSEST_ROUNDING = 1e-3
 
@@ -84,14 +87,19 @@ class Dataset:
 
 def load_dataset(data: DataConfig, bounds: dict[str, Bounds], seed: int) -> Dataset:
     rng = np.random.default_rng(seed)
-    if data.toy is None:
-        table = read_table(data.path, data.table_format)
-    else:
-        x1, x2 = TOYS[data.toy](data.rows or DEFAULT_TOY_ROWS, rng).T
-        table = read_table({"x1": x1, "x2": x2})
+    whole = _source_table(data, rng)
+    modelled, given = find_roles(whole, data.drop, data.context)
+    table, table_rows = whole, np.arange(len(whole))
+    if data.missing == "drop":
+        table, table_rows = without_missing(whole, modelled + given)
     _held_out_counts(len(table), table.source, data)  # too few rows would explain any other fault
-    columns, recorded = select_columns(table, drop=data.drop, context=data.context, bounds=bounds)
-    context, table_rows = columns.encode_context(table), np.arange(len(table))
+    columns, recorded = select_columns(table, modelled, given, bounds)
+    require_memory(
+        len(table) * (len(modelled) + columns.context_dim) * _BYTES_PER_CELL,
+        f"Training on {table.source}",
+        "use fewer of its rows, columns or categories",
+    )
+    context = columns.encode_context(table)
     repeated = repeated_rows(table, recorded, context, drop=data.duplicates == "drop")
     if data.duplicates == "drop":
         recorded, table_rows = recorded[~repeated], table_rows[~repeated]
@@ -99,13 +107,15 @@ def load_dataset(data: DataConfig, bounds: dict[str, Bounds], seed: int) -> Data
 
     held_out = np.cumsum(_held_out_counts(len(recorded), table.source, data))
     test, validation, training = np.split(rng.permutation(len(recorded)), held_out)
-    if len(constant := np.flatnonzero(np.ptp(recorded[training], axis=0) == 0)):
-        raise InputError(
-            f"{table.source}: column {columns.names[constant[0]]!r} has one value in all the "
-            "training rows; list it in data.drop."
-        )
+    for name, values in zip(columns.names, recorded.T, strict=True):
+        if np.ptp(values[training]) == 0:
+            raise InputError(
+                f"{table.source}: column {quoted(name)} has one value in all the training rows; "
+                "list it in data.drop."
+            )
 
     points, widths = recorded, chosen_widths(data.dequantize, columns, recorded)
+    report_discrete(table.source, columns.names, recorded, widths)
     noisy = {name: float(w) for name, w in zip(columns.names, widths, strict=True) if w}
     if noisy:
         corner, extent = cells_around(recorded, widths, columns)
@@ -116,12 +126,21 @@ def load_dataset(data: DataConfig, bounds: dict[str, Bounds], seed: int) -> Data
         notify(f"{table.source} has no rounded column, so data.dequantize changed nothing.")
     facts = {
         "duplicate_rows": int(repeated.sum()),
-        "dropped_rows": len(table) - len(recorded),
+        "dropped_rows": len(whole) - len(recorded),
         "dequantized": noisy,
     }
     return Dataset(
         columns, points, context, training, validation, test, recorded, widths, table_rows, facts
     )
+
+
+def _source_table(data: DataConfig, rng: np.random.Generator) -> Table:
+    if data.toy is None:
+        return read_table(data.path, data.table_format, bytes_per_cell=_BYTES_PER_CELL)
+    rows = data.rows or DEFAULT_TOY_ROWS
+    require_memory(2 * rows * _BYTES_PER_CELL, f"A toy of {rows:,} rows", "lower data.rows")
+    x1, x2 = TOYS[data.toy](rows, rng).T
+    return read_table({"x1": x1, "x2": x2})
 
 
 def _held_out_counts(rows: int, source: str, data: DataConfig) -> tuple[int, int]:

@@ -1,22 +1,25 @@
 """A flow applied to many rows, where one that the solver cannot finish costs only itself."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cnf.errors import counted, listing, notify
+from cnf.data.storage import BLOCK_ROWS
+from cnf.errors import counted, notify
 from cnf.experiment.progress import progress_bar
+from cnf.flow.bases import base_sample
 from cnf.flow.model import CNF
 from cnf.flow.results import Derivatives
 from solvers import SolverError
 
 Solve = Callable[[Tensor, Tensor | None], Tensor]
+Result = TypeVar("Result", Tensor, Derivatives)
 
-_ROWS_AT_ONCE = 1024
+_FAILURES_NAMED = 12
 
 
 class RowDensity:
@@ -53,28 +56,39 @@ class RowDensity:
             log_prob_dt=packed[:, 2],
         )
 
+    def sample(
+        self, n: int, context: np.ndarray | None, t: float | None, generator: torch.Generator | None
+    ) -> Tensor:
+        """Draw `n` points, each for its own row of `context`."""
+
+        def solve(z: Tensor, c: Tensor | None) -> Tensor:
+            return self.flow.from_base(z, t=t, context=c)
+
+        shape, like = self.flow.event_shape, self.tensor(np.empty(0))
+        with torch.no_grad():
+            z = base_sample(self.flow.base, (n,), shape, like, generator)
+        return self._over_rows(solve, shape[0], z.cpu().numpy(), context)
+
     def score(self, points: np.ndarray, context: np.ndarray | None) -> dict[str, Any]:
-        log_prob = self.log_prob(points, context)
-        report_failures(log_prob, "the held-out rows", lambda row: f"number {row + 1}")
-        return summarise(log_prob)
+        blocks = (slice(start, start + BLOCK_ROWS) for start in range(0, len(points), BLOCK_ROWS))
+        parts = (self.log_prob(points[b], None if context is None else context[b]) for b in blocks)
+        return summarise(
+            watched(parts, len(points), "the held-out rows", lambda row: f"number {row + 1}")
+        )
 
     @torch.no_grad()
     def _over_rows(
         self, solve: Solve, width: int, points: np.ndarray, context: np.ndarray | None
     ) -> Tensor:
         results = torch.full((len(points), width), math.nan, dtype=self.dtype, device=self.device)
-        starts = range(0, len(points), _ROWS_AT_ONCE)
-        with progress_bar("Solving") as report:
-            for start in starts:
-                report(start / len(points), "")
-                pending = [np.arange(start, min(start + _ROWS_AT_ONCE, len(points)))]
-                while pending:
-                    rows = pending.pop()
-                    given = None if context is None else self.tensor(context[rows])
-                    try:
-                        results[rows] = solve(self.tensor(points[rows]), given)
-                    except SolverError as error:
-                        pending += _smaller_groups(rows, error)
+        pending = np.split(np.arange(len(points)), range(BLOCK_ROWS, len(points), BLOCK_ROWS))
+        while pending:
+            rows = pending.pop()
+            given = None if context is None else self.tensor(context[rows])
+            try:
+                results[rows] = solve(self.tensor(points[rows]), given)
+            except SolverError as error:
+                pending += _smaller_groups(rows, error)
         results[results.isnan().any(1)] = math.nan
         return results
 
@@ -89,22 +103,41 @@ def _smaller_groups(rows: np.ndarray, error: SolverError) -> list[np.ndarray]:
     return [rows[accused], rows[~accused]]
 
 
-def report_failures(log_prob: Tensor, source: str, row_name: Callable[[int], str]) -> None:
-    if failed := log_prob.isnan().nonzero()[:, 0].tolist():
+def watched(
+    parts: Iterable[Result], rows: int, source: str, row_name: Callable[[int], str]
+) -> Iterator[Result]:
+    """Pass results on under a progress bar, and at the end name the rows that have none."""
+    done, failures, named = 0, 0, list[str]()
+    with progress_bar("Solving") as report:
+        for part in parts:
+            values = part.log_prob if isinstance(part, Derivatives) else part
+            failed = values.isnan().reshape(len(values), -1).any(1).nonzero()[:, 0].tolist()
+            named += [row_name(done + row) for row in failed[: _FAILURES_NAMED - len(named)]]
+            done, failures = done + len(values), failures + len(failed)
+            report(done / rows, "")
+            yield part
+    if failures:
+        rest = f" and {failures - len(named):,} more" if failures > len(named) else ""
         notify(
-            f"The solver could not finish {counted(len(failed), 'row')} of {source} "
-            f"({listing(map(row_name, failed))}), left without a result; look there for values "
-            "far outside the training data."
+            f"The solver could not finish {counted(failures, 'row')} of {source} "
+            f"({', '.join(named)}{rest}), left without a result; look there for values far outside "
+            "the training data."
         )
 
 
-def summarise(log_prob: Tensor) -> dict[str, Any]:
-    """Return the mean over the rows that have a result, with its standard error."""
-    finished = log_prob[log_prob.isfinite()].double()
-    rows = len(finished)
+def summarise(parts: Iterable[Tensor]) -> dict[str, Any]:
+    """Return the mean of the log-densities that are finite, with its standard error."""
+    rows, failed, mean, squares = 0, 0, 0.0, 0.0
+    for log_prob in parts:
+        finished = log_prob[log_prob.isfinite()].double()
+        failed += len(log_prob) - len(finished)
+        if count := len(finished):  # Chan's update of a mean and the squares about it
+            shift, rows = finished.mean() - mean, rows + count
+            mean += float(shift) * count / rows
+            squares += float(finished.var(correction=0) + shift**2 * (1 - count / rows)) * count
     return {
-        "mean_log_prob": float(finished.mean()) if rows else None,
-        "standard_error": float(finished.std() / math.sqrt(rows)) if rows > 1 else None,
+        "mean_log_prob": mean if rows else None,
+        "standard_error": math.sqrt(squares / (rows - 1) / rows) if rows > 1 else None,
         "rows": rows,
-        "failed_rows": len(log_prob) - rows,
+        "failed_rows": failed,
     }

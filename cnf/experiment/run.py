@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -13,13 +14,16 @@ import yaml
 from torch import Tensor
 from torch.distributions import Distribution
 
+from cnf.data.memory import require_memory
 from cnf.data.reading import read_table
+from cnf.data.storage import BLOCK_ROWS
 from cnf.data.table import Table
 from cnf.errors import InputError, listing, quoted
 from cnf.experiment import folder as layout
 from cnf.experiment.config_file import anchor_paths
-from cnf.experiment.density import RowDensity, report_failures, summarise
+from cnf.experiment.density import Result, RowDensity, summarise, watched
 from cnf.experiment.model import Model, read_model
+from cnf.experiment.summary import describe_run, held_out_score
 from cnf.flow.model import CNF
 from cnf.flow.results import Derivatives
 
@@ -71,23 +75,19 @@ class Run:
 
     def encode(self, table: Any) -> tuple[Tensor, Tensor | None]:
         """Return `x` and `context` as `run.flow` takes them, in its dtype and on its device."""
-        points, context = self._arrays(read_table(table))
+        table, columns = read_table(table), self._manifest.columns
+        points, context = columns.points(table), columns.encode_context(table)
         tensor = RowDensity(self.flow).tensor
         return tensor(points), None if context is None else tensor(context)
 
     def log_prob(self, table: Any, *, t: float | None = None) -> Tensor:
         """Return each row's log-density: -inf outside the bounds, NaN if the solver fails."""
-        table = read_table(table)
-        log_prob = self._density.log_prob(*self._arrays(table), self._time(t))
-        report_failures(log_prob, table.source, table.row_name)
-        return log_prob
+        return torch.cat(list(self._solved(read_table(table), self._density.log_prob, t)))
 
     def derivatives(self, table: Any, *, t: float | None = None) -> Derivatives:
         """Return each row's log-density with its derivatives, or NaN if the solver fails."""
-        table = read_table(table)
-        derivatives = self._density.derivatives(*self._arrays(table), self._time(t))
-        report_failures(derivatives.log_prob, table.source, table.row_name)
-        return derivatives
+        parts = self._solved(read_table(table), self._density.derivatives, t)
+        return Derivatives(*map(torch.cat, zip(*parts, strict=True)))
 
     def evaluate(self, table: Any = None) -> dict[str, Any]:
         """Return `mean_log_prob`, `standard_error` and `rows`, by default of the held-out rows.
@@ -95,23 +95,22 @@ class Run:
         Without a table, a run that solves an equation gives the errors of its solution instead.
         """
         if table is None:
-            if self.metrics.get("solution"):
-                return dict(self.metrics["solution"])
-            for split in ("test", "validation"):
-                if self.metrics.get(split):
-                    return {**self.metrics[split], "split": split}
+            if score := held_out_score(self.metrics):
+                return score
             raise InputError(f"{self.folder} has no held-out figure; give a table to evaluate.")
-        table = read_table(table)
-        for column, values in zip(
-            self._manifest.columns.modelled, self._arrays(table)[0].T, strict=True
+        table, columns = read_table(table), self._manifest.columns
+        parts = self._solved(table, self._density.log_prob, None)
+        for column, at in zip(
+            columns.modelled, columns.positions(table, self.columns), strict=True
         ):
-            if len(outside := column.outside(values)):
-                raise InputError(
-                    f"{table.source}, {table.row_name(outside[0])}: {quoted(column.name)} is "
-                    f"outside {column.bounds}, where the density is zero and the mean would be "
-                    "-inf; correct or delete such rows."
-                )
-        return summarise(self.log_prob(table))
+            for part in () if column.lower is column.upper is None else table.parts():
+                if len(outside := column.outside(part.numbers(at))):
+                    raise InputError(
+                        f"{table.source}, {part.row_name(outside[0])}: {quoted(column.name)} is "
+                        f"outside {column.bounds}, where the density is zero and the mean would be "
+                        "-inf; correct or delete such rows."
+                    )
+        return summarise(parts)
 
     def sample(
         self,
@@ -122,28 +121,21 @@ class Run:
         generator: torch.Generator | None = None,
     ) -> pd.DataFrame:
         """Draw `n` rows; with a `context` table, `n` for each of its rows in turn."""
-        if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 1:
-            raise InputError(f"Cannot draw {quoted(n)} samples; ask for a whole number above 0.")
-        if self.context_columns and context is None:
-            raise InputError(
-                f"The run is conditional on {listing(map(quoted, self.context_columns))}; "
-                "give a table of those columns as --context."
-            )
-        if context is not None and not self.context_columns:
-            raise InputError("The run was trained without context columns; leave --context out.")
-        encoded = (
-            None if context is None else self._manifest.columns.encode_context(read_table(context))
-        )
-        given = None if encoded is None else self._density.tensor(encoded)
-        points = self._density.flow.sample(
-            int(n), t=self._time(t), context=given, generator=generator
-        )
-        points = points if given is None else points.transpose(0, 1).flatten(0, 1)
-        return pd.DataFrame(points.cpu().numpy(), columns=self.columns)
+        table = None if context is None else read_table(context)
+        parts = self._sampled(n, table, t, generator)
+        rows = int(n) * (1 if table is None else len(table))
+        require_memory(16 * rows * len(self.columns), f"{rows:,} samples", "draw fewer at a time")
+        return pd.DataFrame(torch.cat(list(parts)).cpu().numpy(), columns=self.columns)
 
     def __repr__(self) -> str:
         given = f", context_columns={self.context_columns}" if self.context_columns else ""
         return f"Run({str(self.folder)!r}, columns={self.columns}{given})"
+
+    def __str__(self) -> str:
+        return describe_run(self.folder, self._manifest, self.metrics)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))  # what a notebook shows
 
     @cached_property
     def _density(self) -> RowDensity:
@@ -156,8 +148,38 @@ class Run:
             )
         return t
 
-    def _arrays(self, table: Table) -> tuple[np.ndarray, np.ndarray | None]:
-        return self._manifest.columns.points(table), self._manifest.columns.encode_context(table)
+    def _solved(
+        self, table: Table, solve: Callable[..., Result], t: float | None
+    ) -> Iterator[Result]:
+        """Check a table now, and return its results part by part as they are asked for."""
+        t, columns = self._time(t), self._manifest.columns
+        columns.check(table)
+        parts = (solve(points, context, t) for points, context in columns.parts(table))
+        return watched(parts, len(table), table.source, table.row_name)
+
+    def _sampled(
+        self, n: int, table: Table | None, t: float | None, generator: torch.Generator | None
+    ) -> Iterator[Tensor]:
+        """Check a request now, and return its samples in parts of `BLOCK_ROWS`."""
+        if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 1:
+            raise InputError(f"Cannot draw {quoted(n)} samples; ask for a whole number above 0.")
+        if self.context_columns and table is None:
+            raise InputError(
+                f"The run is conditional on {listing(map(quoted, self.context_columns))}; "
+                "give a table of those columns as --context."
+            )
+        if table is not None and not self.context_columns:
+            raise InputError("The run was trained without context columns; leave --context out.")
+        t, total = self._time(t), int(n) * (1 if table is None else len(table))
+        encoded = None if table is None else self._manifest.columns.encode_context(table)
+
+        def draw(start: int) -> Tensor:
+            owners = np.arange(start, min(start + BLOCK_ROWS, total)) // n
+            context = None if encoded is None else encoded[owners]
+            return self._density.sample(len(owners), context, t, generator)
+
+        parts = map(draw, range(0, total, BLOCK_ROWS))
+        return watched(parts, total, "the samples", lambda row: f"number {row + 1}")
 
 
 def load(

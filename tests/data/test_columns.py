@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from cnf.data.reading import read_table
-from cnf.data.selection import select_columns
+from cnf.data.selection import find_roles, select_columns
 from cnf.errors import InputError, Notice
 
 
@@ -21,9 +21,9 @@ def frame():
     )
 
 
-def select(frame, **options):
-    options = {"drop": ["id"], "context": ["dose", "site"]} | options
-    return select_columns(read_table(frame), **options)
+def select(frame, drop=("id",), context=("dose", "site"), bounds=None):
+    table = read_table(frame)
+    return select_columns(table, *find_roles(table, drop, context), bounds)
 
 
 @pytest.mark.filterwarnings("error")
@@ -83,7 +83,10 @@ def test_an_unseen_category_is_refused_with_the_nearest(frame):
         ({"c": lambda f: f.a - 2 * f.b + 1}, {}, "'c' is a copy or a linear combination"),
         ({"dose": ["high", *range(59)]}, {}, "row 1, column 'dose': 'high' is not a number"),
         ({"site": [None, *["north"] * 59]}, {}, "row 1, column 'site': the value is missing"),
-        ({"site": lambda f: "no. " + f.id}, {}, "60 different texts"),
+        ({"site": lambda f: "no. " + f.id}, {}, "too many different texts"),
+        ({"c": lambda f: "no. " + f.id}, {}, "'c': 'no. 000' is text.*identifies the rows"),
+        ({"a": 3.0, "c": "x", "d": np.nan}, {}, "'a' is 3 .* Nor can 'c', 'd' be modelled"),
+        ({"a": lambda f: f.a.mask(f.index == 7)}, {}, "row 8, column 'a'.*data.missing"),
     ],
 )
 def test_columns_without_a_density_are_refused_by_name(frame, change, options, message):
@@ -100,7 +103,7 @@ def test_two_modelled_columns_cannot_share_a_name(frame):
     ("change", "options", "notice"),
     [
         ({}, {"drop": []}, "'id' numbers the rows"),
-        ({"a": [0, 1, 5] * 20}, {}, "'a' has only 3 distinct values"),
+        ({"userId": np.arange(60) ** 2}, {}, "'userId' numbers the rows"),
         ({"site": ["north", "North"] * 30}, {}, "'North', 'north' as separate"),
         ({"a": lambda f: [*f.a[:-1], f.a[:-1].sum()]}, {"drop": ["id", "b"]}, "row 60 is the sum"),
     ],

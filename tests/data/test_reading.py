@@ -69,6 +69,7 @@ SAME = {
     "blank rows": "\n" + CLEAN.replace("\n", "\n  \n,,\n"),
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "trailing separators in the rows only": CLEAN.replace("\n", ",\n").replace("mass,", "mass"),
+    "leading separators": "," + CLEAN.replace("\n", "\n,"),
     "excel's separator line": "sep=;\n" + EUROPEAN,
     "header in a comment": "# " + CLEAN.replace(",", " "),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
@@ -77,6 +78,7 @@ SAME = {
     "utf-32": CLEAN.encode("utf-32"),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "bzip2": bz2.compress(CLEAN.encode()),
+    "fast bzip2": bz2.compress(CLEAN.encode(), 1),
     "xz": lzma.compress(CLEAN.encode()),
 }
 
@@ -227,12 +229,22 @@ def test_numpy_files_are_read_and_never_unpickled(read):
         read(saved(np.savez, x=array, y=array[:, 0]))
 
 
-def test_a_workbook_is_refused_by_name(read):
+def zipped(**members):
     buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as workbook:
-        workbook.writestr("xl/workbook.xml", "<workbook/>")
-    with pytest.raises(InputError, match="workbook"):
-        read(buffer.getvalue())
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def test_a_zip_archive_is_read_if_it_holds_one_file(read):
+    assert_clean(read(zipped(table=CLEAN)))
+    with pytest.raises(InputError, match="an archive of a, b"):
+        read(zipped(a=CLEAN, b=CLEAN))
+    with pytest.raises(InputError, match="damaged archive"):
+        read(zipped(table=CLEAN)[:-30])
+    with pytest.raises(InputError, match="damaged workbook"):
+        read(zipped(**{"xl/workbook.xml": "<workbook/>"}))
 
 
 @pytest.mark.parametrize(
@@ -275,4 +287,5 @@ def test_numbers_come_back_exactly_in_every_dialect(rows, dialect):
     separator, decimal = dialect
     lines = [["a", "b"], ["0.5", "0.25"], *(map(repr, row) for row in rows)]
     text = "\n".join(separator.join(line).replace(".", decimal) for line in lines)
-    assert numbers(parse_delimited(text, "table", TableFormat()))[1:] == [list(r) for r in rows]
+    table = parse_delimited(io.StringIO(text), "table", TableFormat())
+    assert numbers(table)[1:] == [list(row) for row in rows]

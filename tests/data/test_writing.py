@@ -8,11 +8,16 @@ from cnf.data.writing import check_writable, write_table
 from cnf.errors import InputError, Notice
 
 
+def write(path, given, results, **options):
+    names = ([name for name, _ in columns] for columns in (given, results))
+    write_table(path, *names, [[values for _, values in given + results]], **options)
+
+
 @pytest.mark.parametrize("decimal", [".", ","])
 @pytest.mark.parametrize("name", ["out.csv", "new/out.tsv", "out.csv.gz"])
 def test_what_is_written_reads_back_exactly(tmp_path, name, decimal):
     text, values = ["007", 'a, "b";\nc', "Zürich"], np.array([0.1 + 0.2, 1e9 + 1e-6, -1e-300])
-    write_table(tmp_path / name, [("id", text)], [("-x", values)], decimal=decimal)
+    write(tmp_path / name, [("id", text)], [("-x", values)], decimal=decimal)
     table = read_table(tmp_path / name)
     assert table.text(0) == text
     assert np.array_equal(table.numbers(table.index("-x", "was written")), values)
@@ -20,7 +25,7 @@ def test_what_is_written_reads_back_exactly(tmp_path, name, decimal):
 
 def test_text_that_looks_like_a_formula_stays_text(tmp_path):
     risky, harmless = ["=1+1", "+A1", "-A1", "@SUM(A1)", "\t=1"], ["-1.50", "+1e3", "-2,5", "a=b"]
-    write_table(tmp_path / "out.csv", [("=name", risky + harmless)], [])
+    write(tmp_path / "out.csv", [("=name", risky + harmless)], [])
     with (tmp_path / "out.csv").open(newline="") as file:
         cells = [row[0] for row in csv.reader(file)]
     assert cells == ["'=name", *("'" + cell for cell in risky), *harmless]
@@ -28,7 +33,7 @@ def test_text_that_looks_like_a_formula_stays_text(tmp_path):
 
 def test_a_missing_result_is_an_empty_cell_and_a_taken_name_is_numbered(tmp_path):
     with pytest.warns(Notice, match="'p_2'"):
-        write_table(tmp_path / "out.csv", [("p", ["a", "b"])], [("p", np.array([np.nan, -np.inf]))])
+        write(tmp_path / "out.csv", [("p", ["a", "b"])], [("p", np.array([np.nan, -np.inf]))])
     assert (tmp_path / "out.csv").read_text() == "p,p_2\na,\nb,-inf\n"
 
 
@@ -36,17 +41,17 @@ def test_an_existing_table_survives_a_refusal_and_a_failed_write(tmp_path):
     path = tmp_path / "out.csv"
     path.write_text("precious")
     with pytest.raises(InputError, match="--overwrite"):
-        write_table(path, [], [("x", np.ones(1))])
+        write(path, [], [("x", np.ones(1))])
     with pytest.raises(ValueError, match="shorter"):
-        write_table(path, [("id", ["a", "b"])], [("x", np.ones(1))], overwrite=True)
+        write(path, [("id", ["a", "b"])], [("x", np.ones(1))], overwrite=True)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["precious"]
-    write_table(path, [], [("x", np.ones(1))], overwrite=True)
+    write(path, [], [("x", np.ones(1))], overwrite=True)
     assert path.read_text() == "x\n1.0\n"
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("out.xlsx", "written as text"), (".", "not a regular file"), ("file/out.csv", "inside")],
+    [("out.xls", "use .csv"), (".", "not a regular file"), ("file/out.csv", "inside")],
 )
 def test_an_impossible_output_is_refused(tmp_path, name, message):
     (tmp_path / "file").touch()

@@ -166,7 +166,7 @@ def test_an_output_table_is_replaced_only_on_request(cli, saved):
         ("evaluate saved table.csv --encoding klingon", "not a text encoding"),
         ("evaluate saved table.csv --separator ab", "not a separator"),
         ("sample saved -n 1 --out out.csv", "conditional on 'dose', 'site'"),
-        ("derivatives saved table.csv --out out.xlsx", "use .csv"),
+        ("derivatives saved table.csv --out out.json", "use .csv"),
     ],
 )
 def test_bad_input_gets_one_line_and_a_failing_status(cli, saved, config, command, message):
