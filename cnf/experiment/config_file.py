@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 from cnf.data.files import opened, read_lines
 from cnf.errors import InputError, quoted, suggestion
 from cnf.experiment.config import Config
+from cnf.experiment.footprint import require_room_to_train
 from cnf.experiment.sections import Section
 from cnf.experiment.yaml_text import MAX_CHARACTERS, KeyPath, parse_yaml
 
@@ -49,11 +50,13 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
         places = {path: place for path, place in places.items() if path[: len(keys)] != keys}
         places[keys] = f"The override {quoted(override)}"
     try:
-        return Config.model_validate(raw)
+        config = Config.model_validate(raw)
     except ValidationError as error:
         # A misspelt key explains whatever else is missing, so it is reported first.
         fault = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
         raise InputError(_explain(fault, places, name)) from None
+    require_room_to_train(config)
+    return config
 
 
 def dump_config(config: Config, folder: Path) -> str:
@@ -77,7 +80,7 @@ def _with_paths(raw: Any, section: type[Section], change: Callable[[Path], str])
         return raw  # Validation will say what is wrong with it.
     changed = dict(section.expand(raw))
     for key, value in changed.items():
-        if (inner := _subsection(section, key)) is not None:
+        if (inner := section.subsection(key)) is not None:
             changed[key] = _with_paths(value, inner, change)
         elif key == "path" and isinstance(value, str | os.PathLike):
             changed[key] = change(Path(value))
@@ -148,27 +151,21 @@ def _with_value(raw: Any, keys: tuple[str, ...], value: Any, section: type[Secti
     if section is not None:
         raw = section.expand(raw)
     group = dict(raw) if isinstance(raw, Mapping) else {}
-    inner = None if section is None else _subsection(section, keys[0])
+    inner = None if section is None else section.subsection(keys[0])
     return group | {keys[0]: _with_value(group.get(keys[0]), keys[1:], value, inner)}
-
-
-def _subsection(section: type[Section], key: str | int) -> type[Section] | None:
-    field = section.model_fields.get(str(key))
-    kinds = () if field is None else (field.annotation, *get_args(field.annotation))
-    return next((k for k in kinds if isinstance(k, type) and issubclass(k, Section)), None)
 
 
 def _section_at(path: KeyPath) -> type[Section]:
     section: type[Section] = Config
     for key in path:
-        section = _subsection(section, key) or section
+        section = section.subsection(key) or section
     return section
 
 
 def all_keys(section: type[Section], prefix: str = "") -> list[str]:
     keys = []
     for key in section.model_fields:
-        inner = _subsection(section, key)
+        inner = section.subsection(key)
         keys += [prefix + key, *(all_keys(inner, f"{prefix}{key}.") if inner else [])]
     return keys
 

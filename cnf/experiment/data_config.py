@@ -7,6 +7,7 @@ from pydantic import (
     Field,
     ValidationError,
     ValidatorFunctionWrapHandler,
+    WithJsonSchema,
     WrapValidator,
     field_validator,
     model_validator,
@@ -26,6 +27,10 @@ from cnf.experiment.values import (
 )
 
 DEFAULT_TOY_ROWS = 20_000
+_DEQUANTIZE_SCHEMA: dict[str, Any] = {
+    "items": {"type": "string"},
+    "additionalProperties": {"type": "number", "exclusiveMinimum": 0},
+}
 
 
 def _dequantized(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
@@ -61,12 +66,14 @@ class DataConfig(Section):
     duplicates: Annotated[str, choice(["keep", "drop"])] = Field(
         "keep", description="What becomes of rows that repeat an earlier one, before the split."
     )
-    dequantize: Annotated[bool | list[str] | dict[str, Positive], WrapValidator(_dequantized)] = (
-        Field(
-            False,
-            description="Columns to spread over their grid with uniform noise: a list, "
-            "`{name: width}`, or `true` for all that are discrete or rounded.",
-        )
+    dequantize: Annotated[
+        bool | list[str] | dict[str, Positive],
+        WrapValidator(_dequantized),
+        WithJsonSchema(_DEQUANTIZE_SCHEMA),
+    ] = Field(
+        False,
+        description="Columns to spread over their grid with uniform noise: a list, "
+        "`{name: width}`, or `true` for all that are discrete or rounded.",
     )
     validation: Share = Field(0.1, description="The share of rows that guides training.")
     test: Share = Field(0.1, description="The share of rows held out for the final figure.")

@@ -1,7 +1,7 @@
 """Groups of config keys."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, model_serializer, model_validator
 
@@ -26,6 +26,12 @@ class Section(BaseModel):
         if cls.shorthand is None or isinstance(value, Mapping | cls):
             return value
         return {cls.shorthand: value}
+
+    @classmethod
+    def subsection(cls, key: str | int) -> "type[Section] | None":
+        field = cls.model_fields.get(str(key))
+        kinds = () if field is None else (field.annotation, *get_args(field.annotation))
+        return next((k for k in kinds if isinstance(k, type) and issubclass(k, Section)), None)
 
 
 class Kinded(Section):

@@ -5,6 +5,7 @@ column called `no` as false and one called `007` as seven.
 """
 
 import re
+from itertools import chain
 from typing import Any
 
 import yaml
@@ -14,32 +15,75 @@ from cnf.errors import InputError, quoted
 KeyPath = tuple[str | int, ...]
 
 MAX_CHARACTERS = 1_000_000
-_MAX_VALUES = 100_000  # aliases can make a short file expand without bound
+_MAX_VALUES = 100_000
 _MAX_DEPTH = 20
 _PLAIN_TAG = re.compile(r"tag:yaml\.org,2002:\w+")
+
+
+class _BoundedLoader(yaml.SafeLoader):
+    """Stops reading at a limit. An alias counts as all that it stands for."""
+
+    def __init__(self, text: str, name: str) -> None:
+        super().__init__(text)
+        self._name, self._depth, self._values, self._characters = name, 0, 0, 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        line = self.peek_event().start_mark.line + 1
+        is_alias = self.check_event(yaml.AliasEvent)
+        self._check(self._depth, line)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        pending = [(node, self._depth)]
+        while pending:
+            part, depth = pending.pop()
+            self._values += 1
+            self._characters += len(part.value) if isinstance(part, yaml.ScalarNode) else 0
+            self._check(depth, line)
+            if is_alias and isinstance(part, yaml.CollectionNode):
+                if part.end_mark is None:
+                    raise InputError(
+                        f"{self._name}, line {line}: an alias inside its own anchor is too deep; "
+                        "write its value out."
+                    )
+                mapping = isinstance(part, yaml.MappingNode)
+                inner = chain.from_iterable(part.value) if mapping else part.value
+                pending += [(item, depth + 1) for item in inner]
+        return node
+
+    def _check(self, depth: int, line: int) -> None:
+        place = f"{self._name}, line {line}"
+        if depth > _MAX_DEPTH:
+            raise InputError(
+                f"{place}: the config is nested too deeply, over {_MAX_DEPTH} levels; flatten it."
+            )
+        if self._values > _MAX_VALUES or self._characters > MAX_CHARACTERS:
+            raise InputError(
+                f"{place}: with its aliases written out, the config has over {_MAX_VALUES:,} "
+                f"values or {MAX_CHARACTERS:,} characters; a table belongs under data.path."
+            )
 
 
 def parse_yaml(text: str, name: str) -> tuple[Any, dict[KeyPath, int]]:
     """Return the document, and the line on which each key or list item stands."""
     if len(text) > MAX_CHARACTERS:
-        raise InputError(f"{name} is too long for a config; a table belongs under data.path.")
+        raise InputError(
+            f"{name} is too long for a config, at over {MAX_CHARACTERS:,} characters; a table "
+            "belongs under data.path."
+        )
     # What copying from a web page or a README adds.
     text = re.sub(r"(?m)^```\w*[ \t]*$", "", text).replace("\xa0", " ")
-    text = re.sub(r"(?m)[ \t]+$", "", text)
+    text = "\n".join(line.rstrip(" \t") for line in text.split("\n"))
     try:
-        root = yaml.compose(text, Loader=yaml.SafeLoader)
+        root = _BoundedLoader(text, name).get_single_node()
     except yaml.YAMLError as error:
         raise InputError(_syntax_fault(error, text, name)) from None
-    except RecursionError:
-        raise InputError(f"{name} is nested too deeply; flatten it.") from None
     lines: dict[KeyPath, int] = {}
     return (None if root is None else _plain(root, (), lines, name)), lines
 
 
 def _plain(node: yaml.Node, path: KeyPath, lines: dict[KeyPath, int], name: str) -> Any:
     place = f"{name}, line {node.start_mark.line + 1}"
-    if len(path) > _MAX_DEPTH or len(lines) > _MAX_VALUES:
-        raise InputError(f"{place}: the config is too deep or too large; write out its aliases.")
     if not _PLAIN_TAG.fullmatch(node.tag):
         raise InputError(f"{place}: a config holds plain values only; remove the tag that has a !.")
     if isinstance(node, yaml.ScalarNode):

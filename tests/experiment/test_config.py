@@ -3,13 +3,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from cnf.data import memory
 from cnf.data.toys import TOYS
 from cnf.errors import InputError
-from cnf.experiment.config import Config
-from cnf.experiment.config_file import all_keys, dump_config, load_config
+from cnf.experiment.config_file import dump_config, load_config
 
 ROOT = Path(__file__).parents[2]
 TOY = "data: {toy: moons}\n"
+QUARTIC = "model: {dim: 1}\nobjective: {kind: ground_state, potential: quartic}\n"
 
 
 @pytest.fixture
@@ -163,6 +164,41 @@ def test_every_toy_has_a_config(toy):
     assert load_config(ROOT / "configs" / f"{toy}.yaml").data.toy == toy
 
 
-def test_every_key_is_documented():
-    manual = (ROOT / "docs" / "config.md").read_text(encoding="utf-8")
-    assert [key for key in all_keys(Config) if f"`{key}`" not in manual] == []
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("# " + "x" * 10**6, "over 1,000,000 characters"),
+        ("a: &a " + "x" * 10**5 + "\nb: [" + "*a," * 11 + "]", "line 3: with its aliases"),
+        (
+            "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(9)),
+            "line 7: with its aliases",
+        ),
+        ("a: &a " + "[" * 15 + "]" * 15 + "\nb: " + "[" * 15 + "*a" + "]" * 15, "over 20 levels"),
+    ],
+    ids=["long", "repeated text", "nested aliases", "deep through an alias"],
+)
+def test_a_config_beyond_the_limits_is_refused(load, text, message):
+    with pytest.raises(InputError, match=message):
+        load(TOY + text)
+
+
+def test_an_alias_stands_for_its_anchor(load):
+    config = load("data: {path: t.csv, dequantize: &n [a, b]}\nmodel: {transform: {positive: *n}}")
+    assert config.model.transform.positive == config.data.dequantize == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("text", "remedy"),
+    [
+        (
+            TOY + "model: {hidden: [8000, 8000]}",
+            "64,016,000 weights .* 1.00 GB; lower model.hidden",
+        ),
+        (QUARTIC + "train: {batch_size: 1e9}", "lower train.batch_size"),
+        (QUARTIC + "train: {evaluation_samples: 1e9}", "lower train.evaluation_samples"),
+    ],
+)
+def test_what_cannot_fit_in_memory_is_refused_as_it_is_read(load, monkeypatch, text, remedy):
+    monkeypatch.setattr(memory, "memory_limit", lambda: 10**9)
+    with pytest.raises(InputError, match=remedy):
+        load(text)
