@@ -8,6 +8,7 @@ from torch import Tensor
 from cnf.errors import InputError
 from cnf.experiment import processes
 from cnf.experiment.checkpoints import State
+from cnf.experiment.optimizers import Optimizer
 from cnf.flow.model import CNF
 from cnf.objectives.base import Objective
 from cnf.objectives.team import PeerError, Team
@@ -25,18 +26,17 @@ class Descent:
         self,
         flow: CNF,
         objective: Objective,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizer,
         generator: torch.Generator,
         team: Team,
     ) -> None:
         self.flow, self.objective, self.team = flow, objective, team
-        self.weights = list(flow.parameters())
+        self.weights = optimizer.weights
         self._optimizer, self._generator = optimizer, generator
 
     def step(self, learning_rate: float, spent: float) -> float:
         """Move the weights and return the batch's loss, or leave them and raise."""
-        loss = self.differentiate(spent)
-        gradients = [weight.grad for weight in self.weights if weight.grad is not None]
+        loss, gradients = self.differentiate(spent)
         norm = torch.stack(torch._foreach_norm(gradients)).norm()
         value, size = torch.stack([loss, norm]).tolist()  # the step's one host read
         if not math.isfinite(value):
@@ -45,13 +45,11 @@ class Descent:
             raise BadBatchError("the gradient was not finite")
         if size > _GRADIENT_NORM_LIMIT:
             torch._foreach_mul_(gradients, _GRADIENT_NORM_LIMIT / size)
-        for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate
-        self._optimizer.step()
+        self._optimizer.step(gradients, learning_rate)
         return value
 
-    def differentiate(self, spent: float) -> Tensor:
-        """Return a whole batch's loss, and leave its gradient in the weights.
+    def differentiate(self, spent: float) -> tuple[Tensor, list[Tensor]]:
+        """Return a whole batch's loss, and its gradient in each weight.
 
         The sum over processes is explicit, since most objectives never call the flow's `forward`.
         """
@@ -71,25 +69,29 @@ class Descent:
         except AdjointError as error:
             raise InputError(f"solver.adjoint does not suit this training. {error}") from None
         loss = loss.detach()
-        processes.add_up(self.team, [loss, *(w.grad for w in self.weights if w.grad is not None)])
-        return loss
+        gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in self.weights]
+        processes.add_up(self.team, [loss, *gradients])
+        return loss, gradients
 
     def forget(self) -> None:
         """Drop what the optimiser has learnt of the gradients."""
-        self._optimizer.state.clear()
+        self._optimizer.reset()
 
     def state_dict(self) -> State:
         return {
             "weights": self.flow.state_dict(),
-            "optimizer": self._optimizer.state_dict()["state"],
+            "optimizer": {"steps": self._optimizer.steps, "moments": self._optimizer.moments},
             "generator": self._generator.get_state(),
             "objective": self.objective.state_dict(),
         }
 
     def load_state_dict(self, state: State) -> None:
         self.flow.load_state_dict(state["weights"])
-        moments = {int(index): entry for index, entry in state["optimizer"].items()}
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
+        self._optimizer.steps, device = state["optimizer"]["steps"], self.weights[0].device
+        self._optimizer.moments = [
+            {name: value.to(device) for name, value in moments.items()}
+            for moments in state["optimizer"]["moments"]
+        ]
         self._generator.set_state(state["generator"])
         self.objective.load_state_dict(state["objective"])
 

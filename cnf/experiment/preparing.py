@@ -9,19 +9,22 @@ from cnf.errors import InputError
 from cnf.experiment import building, processes, recipe
 from cnf.experiment.budget import Budget
 from cnf.experiment.checkpoints import State
-from cnf.experiment.compiling import compiling_pays
+from cnf.experiment.compiling import compiling_pays, validation_is_fused
 from cnf.experiment.config import Config
 from cnf.experiment.descent import Descent
 from cnf.experiment.equation_task import EquationTask
 from cnf.experiment.loop import Trainer
 from cnf.experiment.model import Model, initial_model
-from cnf.experiment.optimizers import build_optimizer
+from cnf.experiment.optimizers import Adam, Optimizer
 from cnf.experiment.run import Run
+from cnf.experiment.soap import Soap
 from cnf.experiment.table_task import TableTask
 from cnf.experiment.task import Task
 from cnf.experiment.validation import Validator
 from cnf.flow.model import CNF
 from cnf.objectives.team import Team
+
+_OPTIMIZERS: dict[str, type[Optimizer]] = {"adam": Adam, "soap": Soap}
 
 
 @dataclass(frozen=True)
@@ -74,10 +77,21 @@ def _build_trainer(config: Config, task: Task, model: Model, budget: Budget, tea
     ).to(config.device, dtype)
     task.prepare(flow)
     generator = torch.Generator(config.device).manual_seed(config.seed)
+    optimizer = _OPTIMIZERS[config.train.optimizer](
+        flow.parameters(), momentum=config.train.momentum, weight_decay=config.train.weight_decay
+    )
+    validator = Validator(
+        flow,
+        objective,
+        building.converged_solver(dtype),
+        span=config.train.average_steps,
+        # Validation makes too few calls to repay torch.compile.
+        compile=flow.compiled and validation_is_fused(config),
+    )
     anneals = config.objective.kind == "reverse_kl"
     return Trainer(
-        Descent(flow, objective, build_optimizer(config.train, flow), generator, team),
-        Validator(flow, objective, building.converged_solver(dtype), config.train.average_steps),
+        Descent(flow, objective, optimizer, generator, team),
+        validator,
         budget,
         config.train,
         add_solver_steps=config.solver.steps == "auto",

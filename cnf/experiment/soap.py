@@ -4,70 +4,78 @@ After Vyas et al., "SOAP: Improving and Stabilizing Shampoo using Adam" (2024). 
 vanishes at the solution, as those of PDEs do, are limited by conditioning, which this repairs.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+
+from cnf.experiment.optimizers import Moments, Optimizer
 
 # A short memory lets the steps keep their size while the gradients fall by orders of magnitude.
 _MEMORY = 0.95
 _REFRESH_EVERY = 20
 _LONGEST_SIDE = 256  # A longer side keeps its own axes: its eigenvectors would cost too much.
+# The names of each side's basis, and of the statistic whose eigenvectors those are.
+_SIDES = {"left": "left_statistic", "right": "right_statistic"}
 
 
-class Soap(torch.optim.Optimizer):
-    def __init__(self, parameters: ParamsT, lr: float, momentum: float = 0.9) -> None:
-        super().__init__(parameters, {"lr": lr, "momentum": momentum, "weight_decay": 0.0})
+class Soap(Optimizer):
+    def _no_moments(self, weight: Tensor) -> Moments:
+        shape = _as_matrix(weight).shape
+        moments = {"mean": weight.new_zeros(shape), "square": weight.new_zeros(shape)}
+        for (side, statistic), length in zip(_SIDES.items(), shape, strict=True):
+            if 1 < length <= _LONGEST_SIDE:
+                moments[statistic] = weight.new_zeros(length, length)
+                moments[side] = _identity(moments[statistic])
+        return moments
 
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    gradient = weight.grad.reshape(len(weight) if weight.ndim else 1, -1)
-                    update = _update(self.state[weight], gradient, group["momentum"])
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    weight.add_(update.reshape(weight.shape), alpha=-group["lr"])
+    def _move(self, gradients: list[Tensor], learning_rate: float) -> None:
+        pairs = list(zip(map(_as_matrix, gradients), self.moments, strict=True))
+        rotated = [_rotate(gradient, moments) for gradient, moments in pairs]
+        means, squares = self._each("mean"), self._each("square")
+        torch._foreach_lerp_(means, rotated, 1 - self.momentum)
+        torch._foreach_mul_(squares, _MEMORY)
+        torch._foreach_addcmul_(squares, rotated, rotated, 1 - _MEMORY)
+        roots = torch._foreach_sqrt(squares)
+        torch._foreach_add_(roots, 1e-12)
+        updates = [
+            _rotate(scaled, moments, back=True).view(weight.shape)
+            for scaled, moments, weight in zip(
+                torch._foreach_div(means, roots), self.moments, self.weights, strict=True
+            )
+        ]
+        correction = (1 - _MEMORY**self.steps) ** 0.5 / (1 - self.momentum**self.steps)
+        torch._foreach_add_(self.weights, updates, alpha=-learning_rate * correction)
+        for gradient, moments in pairs:
+            for statistic, rows in zip(_SIDES.values(), (gradient, gradient.T), strict=True):
+                if statistic in moments:
+                    moments[statistic].addmm_(rows, rows.T, beta=_MEMORY, alpha=1 - _MEMORY)
+            if self.steps % _REFRESH_EVERY == 0:
+                _refresh(moments)
 
 
-def _update(state: dict[str, Any], gradient: Tensor, momentum: float) -> Tensor:
-    if not state:
-        sides = [side for side in (0, 1) if 1 < gradient.shape[side] <= _LONGEST_SIDE]
-        state["statistics"] = {s: gradient.new_zeros([gradient.shape[s]] * 2) for s in sides}
-        state.update(step=0, bases={}, mean=torch.zeros_like(gradient))
-        state["square"] = torch.zeros_like(gradient)
-    state["step"] = step = state["step"] + 1
-    rotated = _rotate(gradient, state["bases"])
-    state["mean"].lerp_(rotated, 1 - momentum)
-    state["square"].lerp_(rotated.square(), 1 - _MEMORY)
-    correction = (1 - _MEMORY**step) ** 0.5 / (1 - momentum**step)
-    scaled = state["mean"] / (state["square"].sqrt() + 1e-12)
-    update = _rotate(scaled.mul_(correction), state["bases"], back=True)
-    for side, statistic in state["statistics"].items():
-        rows = gradient.T if side else gradient
-        statistic.addmm_(rows, rows.T, beta=_MEMORY, alpha=1 - _MEMORY)
-    if step % _REFRESH_EVERY == 0:
-        _refresh(state)
-    return update
-
-
-def _refresh(state: dict[str, Any]) -> None:
+def _refresh(moments: Moments) -> None:
     """Move to new eigenbases, and carry Adam's moments over to them."""
     changes = {}
-    for side, statistic in state["statistics"].items():
+    for side in _SIDES.keys() & moments.keys():
+        statistic = moments[_SIDES[side]]
         size = statistic.trace().clamp(min=torch.finfo(statistic.dtype).tiny)
-        ridge = torch.eye(len(statistic), dtype=statistic.dtype, device=statistic.device) * 1e-7
-        basis = torch.linalg.eigh(statistic / size + ridge).eigenvectors
-        changes[side] = state["bases"][side].T @ basis if side in state["bases"] else basis
-        state["bases"][side] = basis
-    state["mean"] = _rotate(state["mean"], changes)
-    state["square"] = _rotate(state["square"], {s: c.square() for s, c in changes.items()})
+        basis = torch.linalg.eigh(statistic / size + 1e-7 * _identity(statistic)).eigenvectors
+        changes[side] = moments[side].T @ basis
+        moments[side] = basis.contiguous()  # as a checkpoint gives it back, for the same rounding
+    moments["mean"] = _rotate(moments["mean"], changes)
+    moments["square"] = _rotate(moments["square"], {s: c.square() for s, c in changes.items()})
 
 
-def _rotate(matrix: Tensor, bases: dict[int, Tensor], *, back: bool = False) -> Tensor:
-    if 0 in bases:
-        matrix = (bases[0] if back else bases[0].T) @ matrix
-    if 1 in bases:
-        matrix = matrix @ (bases[1].T if back else bases[1])
+def _rotate(matrix: Tensor, bases: Moments, *, back: bool = False) -> Tensor:
+    if "left" in bases:
+        matrix = (bases["left"] if back else bases["left"].T) @ matrix
+    if "right" in bases:
+        matrix = matrix @ (bases["right"].T if back else bases["right"])
     return matrix
+
+
+def _as_matrix(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim == 2 else tensor.reshape(len(tensor) if tensor.ndim else 1, -1)
+
+
+def _identity(like: Tensor) -> Tensor:
+    return torch.eye(len(like), dtype=like.dtype, device=like.device)

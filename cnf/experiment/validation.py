@@ -24,11 +24,13 @@ class Verdict(NamedTuple):
 class Validator:
     """Holds a running average of a flow's weights, which is steadier than any one step's."""
 
-    def __init__(self, flow: CNF, objective: Objective, converged: Solver, span: int) -> None:
+    def __init__(
+        self, flow: CNF, objective: Objective, converged: Solver, *, span: int, compile: bool
+    ) -> None:
         self._objective, self._converged, self._span = objective, converged, span
         self._trained = flow
         self._average = copy.deepcopy(flow, {id(flow.base): flow.base}).requires_grad_(False)
-        self._average.compiled = False  # too few calls to repay compiling
+        self._average.compiled = compile
         self._averages: list[Tensor] = list(self._average.parameters())
         self._newest: list[Tensor] = list(flow.parameters())
         self.best_loss, self.best_step = math.inf, 0

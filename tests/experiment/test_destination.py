@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from cnf.errors import InputError, Notice
-from cnf.experiment.destination import Destination
+from cnf.errors import InputError
+from cnf.experiment.destination import LOCK, Destination
 from cnf.experiment.folder import KIND
 
 
@@ -22,7 +22,8 @@ def publish(out, mark, overwrite=False):
 
 
 def snapshot():
-    return {str(path): path.is_file() and path.read_text() for path in Path().rglob("*")}
+    paths = [path for path in Path().rglob("*") if path.name != LOCK]
+    return {str(path): path.is_file() and path.read_text() for path in paths}
 
 
 def test_runs_without_a_name_never_collide():
@@ -55,13 +56,18 @@ def test_an_empty_working_folder_can_take_a_run():
     assert set(snapshot()) == {"run.json", "weights.safetensors"}
 
 
-def test_of_two_trainings_that_chose_one_folder_both_are_kept():
-    slow = Destination("out", "toy", overwrite=False)
-    publish("out", "fast")
-    with pytest.warns(Notice, match="out-2"):
-        slow.publish(writer("slow"), finished=True)
-    assert Path("out/weights.safetensors").read_text() == "fast"
-    assert Path("out-2/weights.safetensors").read_text() == "slow"
+def test_resuming_without_a_name_takes_the_latest_folder():
+    for name in ("toy", "toy-2", "toy-10", "toy-old", "toys-11"):
+        Path("runs", name).mkdir(parents=True)
+    with Destination(None, "toy", overwrite=False, resume=True) as destination:
+        assert destination.folder == Path("runs/toy-10")
+
+
+def test_another_programs_checkpoints_do_not_make_a_folder_ours():
+    Path("other/checkpoints").mkdir(parents=True)
+    Path("other/checkpoints/model.safetensors").write_text("mine")
+    with pytest.raises(InputError, match="is not a run"):
+        Destination("other", "toy", overwrite=True, resume=True)
 
 
 @pytest.mark.parametrize("failing_move", range(4))

@@ -189,12 +189,12 @@ def test_a_coarse_solver_is_refined_when_automatic_and_reported_when_not(quick):
 def test_training_that_runs_away_with_the_solvers_error_goes_back(quick, monkeypatch):
     judge, seen = Validator.judge, {}
 
-    def runaway_at_step_forty(validator, step):
-        return Verdict(loss=9.0, solver_gap=8.0) if step == 40 else judge(validator, step)
+    def runaway_at_step_forty(validator, gap):
+        return Verdict(9.0, 0.1, solver_gap=8.0) if len(seen) == 40 else judge(validator, gap=gap)
 
-    def loss(objective, flow, generator, spent, original=Likelihood.loss):
+    def loss(objective, flow, *rest, original=Likelihood.loss):
         seen[len(seen)] = torch.nn.utils.parameters_to_vector(flow.parameters()).detach()
-        return original(objective, flow, generator, spent)
+        return original(objective, flow, *rest)
 
     monkeypatch.setattr(Validator, "judge", runaway_at_step_forty)
     monkeypatch.setattr(Likelihood, "loss", loss)

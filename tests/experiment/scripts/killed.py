@@ -1,0 +1,63 @@
+"""`killed.py CONFIG OUT SEED`: resume a training until it ends, killing it at random moments.
+
+A moment is a count of the calls that the experiment layer makes, which include every write and
+rename. So a seed gives the same kills on a fast machine as on a slow one.
+"""
+
+import os
+import random
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+
+import cnf
+from cnf.experiment import training
+
+WATCHED = tuple(str(Path(cnf.__file__).parent / part) for part in ("experiment", "data/files.py"))
+
+
+def die_after(calls, first_file):
+    def count(frame, event, _):
+        nonlocal calls, first_file
+        file = frame.f_code.co_filename
+        first_file = "" if file.endswith(first_file) else first_file
+        if not first_file and file.startswith(WATCHED):
+            calls -= 1
+            if calls < 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.setprofile(count)
+
+
+def sitting(config, out, calls, first_file):
+    """Return whether the training was killed. A fork spares each sitting the imports."""
+    if (child := os.fork()) == 0:
+        try:
+            die_after(calls, first_file)
+            cnf.train(config, out, resume=True)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert code in (0, -signal.SIGKILL)
+    return code != 0
+
+
+def main(config, out, seed):
+    torch.set_num_threads(1)
+    training.draw_figures = lambda run: []
+    chance = random.Random(seed)
+    sitting(config, out, chance.randrange(60), "keeping.py")  # in the first save
+    for _ in range(6):
+        sitting(config, out, chance.randrange(8000), "keeping.py")
+    for _ in range(3):
+        assert sitting(config, out, chance.randrange(150), "recording.py")  # while publishing
+    assert not sitting(config, out, sys.maxsize, "")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,122 @@
+"""`torchrun together.py`: trainings on two processes. Each saves what it saw as `RANK.pt`."""
+
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import cnf
+from cnf.errors import InputError
+from cnf.experiment import processes, training
+from cnf.experiment.budget import Budget
+from cnf.experiment.config_file import load_config
+from cnf.experiment.descent import BadBatchError, Descent
+from cnf.experiment.preparing import prepare
+from cnf.objectives.team import ALONE
+from solvers import SolverError
+
+TABLE = {"data": {"path": "table.csv"}}
+PLANE = {"model": {"dim": 2, "hidden": [4]}}
+DIFFUSING = {"kind": "fokker_planck", "drift": "double_well", "diffusion": 0.5, "time_points": 2}
+CASES = {
+    "likelihood": TABLE | {"objective": {"warm_start": 0, "jacobian_norm": 0.1}},
+    "estimated trace": TABLE | {"objective": {"warm_start": 0}, "trace": "hutchinson"},
+    "dequantised": {"data": {"path": np.arange(120).reshape(60, 2) % [7, 11], "dequantize": True}},
+    "flow matching": TABLE | {"objective": "flow_matching"},
+    "paired flow matching": TABLE
+    | {"objective": {"kind": "flow_matching", "pairing": "optimal_transport"}},
+    "velocity matching": PLANE | {"objective": DIFFUSING},
+    "residual": PLANE | {"objective": DIFFUSING | {"residual_weight": 1}},
+    "random directions": PLANE | {"objective": DIFFUSING | {"residual_weight": 1, "directions": 1}},
+    "stationary": PLANE | {"objective": DIFFUSING | {"stationary": True}},
+    "ground state": PLANE | {"objective": {"kind": "ground_state", "potential": "quartic"}},
+    "reverse KL": PLANE
+    | {"objective": {"kind": "reverse_kl", "target": {"kind": "mixture", "means": [[1, 2]]}}},
+}
+# An odd batch, so that the shares differ.
+SMALL = {
+    "model": {"hidden": [4]},
+    "solver": {"method": "midpoint", "steps": 2},
+    "train": {"batch_size": 7, "compile": False},
+    "dtype": "float64",
+    "device": "cpu",
+}
+
+
+def descent_of(case, team):
+    config = load_config(SMALL | CASES[case])
+    descent = prepare(config, Budget(1, None), team, Path(), None).trainer.descent
+    chance = torch.Generator().manual_seed(0)
+    for weight in descent.weights:  # away from the identity, where most gradients vanish
+        weight.data.normal_(0, 0.3, generator=chance)
+    return descent
+
+
+def gradient(descent):
+    loss, gradients = descent.differentiate(0.25)
+    return torch.cat([loss[None], *(part.flatten() for part in gradients)])
+
+
+def after_one_process_fails(team):
+    """It fails before the batch's mean is taken, and before a random draw that the other makes."""
+    descent = descent_of("random directions", team)
+    equation, faults = descent.objective.equation, []
+    drift = equation.drift
+
+    def failing(t, x):
+        raise SolverError("It failed", "give up", 0.0, [])
+
+    equation.drift = drift if team.leads else failing
+    try:
+        descent.differentiate(0.25)
+    except BadBatchError as fault:
+        faults.append(str(fault))
+    equation.drift = drift
+    return faults, gradient(descent), descent.state_dict()["generator"]
+
+
+def interrupted(team):
+    step, steps = Descent.step, iter(range(1, 1000))
+
+    def signalling(*arguments):
+        if next(steps) == 25 and not team.leads:
+            os.kill(os.getpid(), signal.SIGINT)
+        return step(*arguments)
+
+    Descent.step = signalling
+    try:
+        cnf.train("config.yaml", "stopped")
+    except KeyboardInterrupt as interrupt:
+        return str(interrupt)
+    finally:
+        Descent.step = step
+
+
+def refused():
+    try:
+        cnf.train("config.yaml", "whole")
+    except InputError as error:
+        return str(error)
+
+
+def main():
+    training.draw_figures = lambda run: []
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    team, _ = processes.join("cpu")
+    run = cnf.train("config.yaml", "whole")
+    seen = {
+        "gradients": {
+            case: [gradient(descent_of(case, each)) for each in (team, ALONE)] for case in CASES
+        },
+        "failure": after_one_process_fails(team),
+        "run": [str(run.folder), run.flow.state_dict()],
+        "refusal": refused(),
+        "interrupt": interrupted(team),
+    }
+    torch.save(seen, f"{team.rank}.pt")
+
+
+if __name__ == "__main__":
+    main()
