@@ -61,7 +61,7 @@ INLINE Series times_input(vec a, Series g) {
 }
 
 // Replaces the argument that stands first in each of `terms` by the activation's series there.
-inline void expand(const Layer& layer, std::vector<Terms>& terms) {
+inline void expand(const Layer& layer, Buffer<Terms>& terms) {
     const auto by = [&](auto series_at) {
         for (Terms& each : terms) {
             const Series series = series_at(each.of[0]);

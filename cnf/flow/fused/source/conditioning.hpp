@@ -5,7 +5,7 @@
 #include "linear.hpp"
 
 // Chebyshev polynomial n of the times of vector v is at n * VECTORS + v.
-using Basis = std::vector<vec>;
+using Basis = Buffer<vec>;
 
 inline void chebyshev(Basis& basis, const vec* times, real horizon) {
     for (int v = 0; v < VECTORS; ++v) {
@@ -22,7 +22,7 @@ inline void chebyshev(Basis& basis, const vec* times, real horizon) {
 class Conditioning {
   public:
     const bool exists, gated;
-    std::vector<vec> context, d_context;  // a tile's, laid out like Units
+    Buffer<vec> context, d_context;  // a tile's, laid out like Units
 
     Conditioning(const Task& task, long units)
         : exists(task.network.time.values || task.network.context.values),

@@ -95,5 +95,5 @@ class Field {
     Divergence divergence_;
     std::vector<Units> d_slopes_;
     Units d_outputs_, d_sums_;
-    std::vector<vec> scratch_;
+    Buffer<vec> scratch_;
 };

@@ -7,8 +7,8 @@
 // What one evaluation of a layer leaves for the later layers and for the backward pass.
 struct Activity {
     Units sums, outputs, slopes;
-    std::vector<Terms> terms;
-    std::vector<vec> shifts, gates;
+    Buffer<Terms> terms;
+    Buffer<vec> shifts, gates;
 
     explicit Activity(long width)
         : sums(width * VECTORS), outputs(sums), slopes(sums), terms(sums.size()),

@@ -28,7 +28,7 @@ struct Jet {
 };
 
 // A layer's units for one tile: unit u's jets are at u * VECTORS and after.
-using Units = std::vector<Jet>;
+using Units = Buffer<Jet>;
 
 // Calls f(p, i, j) for each product of rows i and j that belongs to second derivative p.
 template <class F>

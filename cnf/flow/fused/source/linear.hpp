@@ -25,7 +25,7 @@ class Coefficients {
 
   private:
     Parameter parameter_;
-    std::vector<vec> sums_;
+    Buffer<vec> sums_;
 };
 
 // One product serves all rows of the jets.
@@ -82,5 +82,5 @@ class Linear {
     const real* weight_;
     real* gradient_;
     long outputs_, inputs_, width_;
-    std::vector<vec> sums_;
+    Buffer<vec> sums_;
 };

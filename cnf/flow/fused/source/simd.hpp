@@ -1,6 +1,7 @@
 // The machine's widest vector. Each lane is one sample, so no code depends on the number of lanes.
 #pragma once
 
+#include <new>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -24,7 +25,30 @@ using integer = std::conditional_t<SINGLE, unsigned, unsigned long long>;
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef integer bits __attribute__((vector_size(VECTOR_BYTES)));
 
+// Gives each buffer cache lines of its own, since threads that write to the same line crawl.
+template <class T>
+struct OwnLines {
+    using value_type = T;
+    static constexpr std::align_val_t LINE{128};
+
+    T* allocate(std::size_t count) { return static_cast<T*>(operator new(count * sizeof(T), LINE)); }
+    void deallocate(T* data, std::size_t) { operator delete(data, LINE); }
+    bool operator==(OwnLines) const { return true; }
+    bool operator!=(OwnLines) const { return false; }
+};
+
+template <class T>
+using Buffer = std::vector<T, OwnLines<T>>;
+
 INLINE vec splat(real x) { return x - vec{}; }
+
+// Stops the compiler from loading x again for each of its uses.
+INLINE vec in_register(vec x) {
+#if defined(__x86_64__)
+    asm("" : "+v"(x));
+#endif
+    return x;
+}
 
 // NaN passes through.
 INLINE vec clamp(vec x, real low, real high) {

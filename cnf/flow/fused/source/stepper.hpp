@@ -59,7 +59,7 @@ class Stepper {
     }
 
     void run(const Tile& tile, const Backward& job) {
-        std::vector<vec>& d_context = field.conditioning.d_context;
+        Buffer<vec>& d_context = field.conditioning.d_context;
         for (vec& entry : d_context) entry = vec{};
         read_context(tile);
         tile.read_state(cotangent_, job.cotangent, true);
@@ -75,7 +75,7 @@ class Stepper {
 
   private:
     void read_context(const Tile& tile) {
-        std::vector<vec>& context = field.conditioning.context;
+        Buffer<vec>& context = field.conditioning.context;
         if (const real* values = task_.network.context.values)
             tile.read(context.data(), values, context.size() / VECTORS, 1);
     }
