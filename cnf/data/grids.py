@@ -41,9 +41,16 @@ def _candidate_widths(levels: np.ndarray) -> list[float]:
     unit = 10 ** (np.floor(np.log10(gaps)) - 3)
     rounded, counts = np.unique((gaps / unit).round() * unit, return_counts=True)
     commonest = rounded[np.argsort(-counts, kind="stable")[:_COMMONEST_GAPS]]
+    # Averaging neighbouring gaps cancels the rounding of a step such as a third.
+    steps = [gaps[np.abs(gaps / gap - 1) < _SLACK].mean() for gap in commonest]
     exponent = int(np.floor(np.log10(np.median(gaps))))
     powers = [10.0**power for power in range(exponent - 3, exponent + 2)]
-    return sorted({float(f"{width:.4g}") for width in (*commonest, *powers)}, reverse=True)
+    return sorted(set(map(_shortest, steps + powers)), reverse=True)
+
+
+def _shortest(width: float) -> float:
+    short = float(f"{width:.3g}")
+    return short if abs(short / width - 1) < 1e-4 else float(f"{width:.6g}")
 
 
 def is_discrete(values: np.ndarray) -> bool:

@@ -17,7 +17,7 @@ class FrameCells:
     def __init__(self, frame: pd.DataFrame, numbers: Sequence[int] | None = None) -> None:
         self.rows, self.width = frame.shape
         self._columns = [frame.iloc[:, index] for index in range(self.width)]
-        self._numbers = numbers
+        self._numbers, self.header_was_sought = numbers, numbers is not None
 
     def read(self, column: int, start: int, stop: int) -> pd.Series:
         return self._columns[column].iloc[start:stop]
@@ -28,6 +28,8 @@ class FrameCells:
 
 class TextCells:
     """Blocks of rows, column by column, in a scratch file once they outgrow a few megabytes."""
+
+    header_was_sought = True
 
     def __init__(self, width: int) -> None:
         self.rows, self.width = 0, width

@@ -132,6 +132,11 @@ class Table:
         """Return a column in float64, or name its first cell that is not a finite number."""
         values = self.parsed(column)
         bad = np.flatnonzero(~np.isfinite(values))
+        if 1 < len(bad) == self._cells.rows and self.missing(column).all():
+            raise InputError(
+                f"{self.source}: column {quoted(self.names[column])} has no value in any row; "
+                f"fill it in{alternative}."
+            )
         if len(bad):
             raise InputError(self.bad_cell(int(bad[0]), column, len(bad) - 1) + alternative + ".")
         return values
@@ -149,7 +154,9 @@ class Table:
             fault = f"{quoted(cell)} is too large, or has another decimal mark than its column"
         else:
             fault = f"{quoted(cell)} is not a number"
-        if self._rows[row] == 0 and not others and isinstance(self._cells, TextCells):
+            if cell.rstrip().endswith((")", "-")) and cell_text.is_number(cell.strip("()- ")):
+                remedy = "if such numbers are negative, save them with a minus sign in front"
+        if self._rows[row] == 0 and not others and self._cells.header_was_sought:
             if not self.has_header:
                 remedy += " (if it names the columns, set data.header or pass --header)"
             elif not any(cell_text.is_number(self.cell(row, i)) for i in range(len(self.names))):

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import chain
+from itertools import chain, islice
 from numbers import Integral, Real
 from pathlib import Path
 from typing import IO, Any
@@ -13,12 +13,12 @@ from typing import IO, Any
 import numpy as np
 import pandas as pd
 
-from cnf.data.cells import find_label, is_formula
-from cnf.data.dialect import Record, TableFormat, decimal_named, setting
+from cnf.data.cells import find_label, is_formula, is_number
+from cnf.data.dialect import SAMPLE_RECORDS, Record, TableFormat, decimal_named, setting
 from cnf.data.layout import Layout, refuse_totals
 from cnf.data.storage import FrameCells
 from cnf.data.table import Table
-from cnf.errors import InputError, import_extra, listing, quoted, suggestion
+from cnf.errors import InputError, import_extra, listing, notify, quoted, suggestion
 
 MOST_ROWS, MOST_COLUMNS = 2**20 - 1, 2**14
 _MOST_CHARACTERS = 2**15 - 1
@@ -81,12 +81,22 @@ def _chosen_sheet(sheets: list[Any], name: str, wanted: str | None) -> Any:
         raise InputError(f"{name} has no sheet {quoted(wanted)}; {suggestion(wanted, titles)}")
     filled = [sheet for sheet in sheets if any(_filled_rows(sheet))]
     filled = [sheet for sheet in filled if sheet.sheet_state == "visible"] or filled
-    if len(filled) > 1:
-        raise InputError(
-            f"{name} has the sheets {listing(quoted(sheet.title) for sheet in filled)}; "
-            f"set {setting('sheet')}, to one of them."
+    if len(filled) < 2:
+        return (filled or sheets)[0]
+    if len(numeric := list(filter(_holds_numbers, filled))) == 1:
+        notify(
+            f"{name}: read sheet {quoted(numeric[0].title)}, as the others begin with text alone."
         )
-    return (filled or sheets)[0]
+        return numeric[0]
+    raise InputError(
+        f"{name} has the sheets {listing(quoted(sheet.title) for sheet in filled)}; "
+        f"set {setting('sheet')}, to one of them."
+    )
+
+
+def _holds_numbers(sheet: Any) -> bool:
+    rows = islice(_filled_rows(sheet), SAMPLE_RECORDS)
+    return any(is_number(str(value)) for _, row in rows for value in row)
 
 
 def _filled_rows(sheet: Any) -> Iterator[tuple[int, Sequence[Any]]]:

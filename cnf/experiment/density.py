@@ -11,6 +11,7 @@ from torch import Tensor
 from cnf.data.storage import BLOCK_ROWS
 from cnf.errors import counted, notify
 from cnf.experiment.progress import progress_bar
+from cnf.flow import fused
 from cnf.flow.bases import base_sample
 from cnf.flow.model import CNF
 from cnf.flow.results import Derivatives
@@ -20,6 +21,9 @@ Solve = Callable[[Tensor, Tensor | None], Tensor]
 Result = TypeVar("Result", Tensor, Derivatives)
 
 _FAILURES_NAMED = 12
+# In rows times weights: the eager work that takes about as long as building the fused kernel.
+_COMPILE_FROM_WORK = 3e8
+_LEAST_WORK_A_ROW = 4000  # stepping costs this much however small the network is
 
 
 class RowDensity:
@@ -32,6 +36,13 @@ class RowDensity:
 
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.tensor(values, dtype=self.dtype, device=self.device)
+
+    def expect(self, rows: int, *, derivatives: bool = False) -> None:
+        """Compile for a job that repays it. Only its size decides, so a result's digits repeat."""
+        weights = sum(weight.numel() for weight in self.flow.parameters())
+        channels = math.prod(self.flow.event_shape) + 2 if derivatives else 1
+        large = rows * max(weights, _LEAST_WORK_A_ROW) * channels >= _COMPILE_FROM_WORK
+        self.flow.compiled = large and fused.usable(self.device, self.dtype)
 
     def log_prob(
         self, points: np.ndarray, context: np.ndarray | None, t: float | None = None
@@ -70,6 +81,7 @@ class RowDensity:
         return self._over_rows(solve, shape[0], z.cpu().numpy(), context)
 
     def score(self, points: np.ndarray, context: np.ndarray | None) -> dict[str, Any]:
+        self.expect(len(points))
         blocks = (slice(start, start + BLOCK_ROWS) for start in range(0, len(points), BLOCK_ROWS))
         parts = (self.log_prob(points[b], None if context is None else context[b]) for b in blocks)
         return summarise(

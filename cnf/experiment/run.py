@@ -154,6 +154,7 @@ class Run:
         """Check a table now, and return its results part by part as they are asked for."""
         t, columns = self._time(t), self._manifest.columns
         columns.check(table)
+        self._density.expect(len(table), derivatives=solve == self._density.derivatives)
         parts = (solve(points, context, t) for points, context in columns.parts(table))
         return watched(parts, len(table), table.source, table.row_name)
 
@@ -172,6 +173,7 @@ class Run:
             raise InputError("The run was trained without context columns; leave --context out.")
         t, total = self._time(t), int(n) * (1 if table is None else len(table))
         encoded = None if table is None else self._manifest.columns.encode_context(table)
+        self._density.expect(total)
 
         def draw(start: int) -> Tensor:
             owners = np.arange(start, min(start + BLOCK_ROWS, total)) // n

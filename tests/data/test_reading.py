@@ -2,6 +2,7 @@ import bz2
 import gzip
 import io
 import lzma
+import os
 import zipfile
 
 import numpy as np
@@ -11,9 +12,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cnf.data import files, storage
 from cnf.data.delimited import parse_delimited
 from cnf.data.dialect import TableFormat
 from cnf.data.reading import read_table
+from cnf.data.storage import BLOCK_ROWS
 from cnf.errors import InputError, Notice
 
 CLEAN = "id,größe,mass\n007,1.75,1070.5\n008,-1.5,55.25\n009,2,82\n"
@@ -186,6 +189,9 @@ def test_a_stated_encoding_is_used(read):
         ("x,y\n1.5,2\n3,1_2\n", "'1_2' is not a number"),
         ("x,y\n1.5,2\n3,10²\n", "'10²' is not a number"),
         ("x,y\n1.5,2\n3,12 kg\n", "'12 kg' is not a number"),
+        ("x,y\n1.5,2\n3,(4.5)\n", "line 3.*minus sign in front"),
+        ("x,y\n1.5,2\n3,4.5-\n", "line 3.*minus sign in front"),
+        ("x,y\n1.5,\n3,\n", "'y' has no value in any row"),
         ("x,y\nm,kg\n1.5,2\n3,4\n", "line 2.*units"),
         ("x;y\n1,5;2\n2,5;2\n3.5;4\n", "line 4.*another decimal mark"),
         ("x,y\n1.5,2\n3\n5,6\n7,8\n", "line 3 has 1 field where the table has 2"),
@@ -289,3 +295,56 @@ def test_numbers_come_back_exactly_in_every_dialect(rows, dialect):
     text = "\n".join(separator.join(line).replace(".", decimal) for line in lines)
     table = parse_delimited(io.StringIO(text), "table", TableFormat())
     assert numbers(table)[1:] == [list(row) for row in rows]
+
+
+def test_a_pipe_is_read_and_an_endless_line_is_not(read, monkeypatch):
+    source, sink = os.pipe()
+    with os.fdopen(sink, "wb") as file:
+        file.write(gzip.compress(CLEAN.encode()))
+    with os.fdopen(source):
+        assert_clean(read_table(f"/dev/fd/{source}"))
+    monkeypatch.setattr(files, "LONGEST_LINE", 100)
+    with pytest.raises(InputError, match="a line of over 100 characters"):
+        read(gzip.compress(b"1" * 1000))
+
+
+LONG = np.random.default_rng(0).normal(size=(3 * BLOCK_ROWS + 5, 2))
+
+
+def long_text(last_line=""):
+    return "x,y\n" + "".join(f"{x!r},{y!r}\n" for x, y in LONG.tolist()) + last_line
+
+
+def test_rows_and_lines_keep_their_places_across_blocks_on_disk(read, monkeypatch):
+    monkeypatch.setattr(storage, "_MOST_BYTES_IN_MEMORY", 100)
+    with pytest.warns(Notice, match="comment on line 3080"):
+        table = read(long_text("\n# one more\n1,2\n"))
+    assert numbers(table) == [*LONG.tolist(), [1, 2]]
+    some = table.take(np.array([3, BLOCK_ROWS, len(LONG)]))
+    assert numbers(some) == [*LONG[[3, BLOCK_ROWS]].tolist(), [1, 2]]
+    assert some.row_names(np.arange(3)) == "line 5, line 1026, line 3081"
+
+
+@pytest.mark.parametrize(
+    ("last_line", "message"),
+    [("1,x", "line 3079, column 'y'"), ("1", "line 3079 has 1 field"), ("1,2,3", "3079 has 3")],
+)
+def test_a_fault_far_down_is_named(read, last_line, message):
+    with pytest.raises(InputError, match=message):
+        numbers(read(long_text(last_line)))
+
+
+def test_a_late_row_settles_the_decimal_mark_and_the_encoding_for_all(read):
+    text = "x;note\n" + "1.234;a\n" * 2 * BLOCK_ROWS + "0,5;größe\n"
+    with pytest.warns(Notice, match="Latin-1"):
+        table = read(text.encode("latin-1"))
+    assert (len(table), table.text(1)[-1]) == (2 * BLOCK_ROWS + 1, "größe")
+    assert next(table.parts()).numbers(0)[0] == 1234
+
+
+def test_a_decimal_mark_does_not_apply_to_numbers_among_text():
+    assert numbers(read_table(pd.DataFrame({"x": [1.234, "0,5", "2,5"]}))) == [
+        [1.234],
+        [0.5],
+        [2.5],
+    ]

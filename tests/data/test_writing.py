@@ -57,3 +57,19 @@ def test_an_impossible_output_is_refused(tmp_path, name, message):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match=message):
         check_writable(tmp_path / name, overwrite=True)
+
+
+def test_a_carriage_return_cannot_begin_a_row_with_a_formula(tmp_path):
+    write(tmp_path / "out.csv", [("note", ["a\r=1+1"])], [])
+    with (tmp_path / "out.csv").open(newline="") as file:
+        assert list(csv.reader(file)) == [["note"], ["a\n=1+1"]]
+
+
+def test_a_file_that_appears_during_the_work_is_not_replaced(tmp_path):
+    def parts():
+        (tmp_path / "out.csv").write_text("precious")
+        yield [np.ones(1)]
+
+    with pytest.raises(InputError, match="already exists"):
+        write_table(tmp_path / "out.csv", [], ["x"], parts())
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["precious"]

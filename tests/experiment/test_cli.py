@@ -9,10 +9,15 @@ import matplotlib.image
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import yaml
 
 import cnf
 from cnf.cli import main
+from cnf.data.storage import BLOCK_ROWS
+from cnf.experiment import density
+from cnf.experiment.config_file import load_config
+from cnf.experiment.dataset import load_dataset
 from cnf.experiment.loop import Trainer
 
 
@@ -143,6 +148,85 @@ def test_samples_stand_beside_their_context_and_a_seed_repeats_them(cli, saved):
     assert not a.equals(c)
 
 
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "xlsx"])
+def test_samples_follow_their_context_across_parts(cli, saved, suffix):
+    Path("given.csv").write_text("id,site,dose\n007,north,10.0\n=1+1,south,20.50\n")
+    cli(f"sample saved -n 700 --context given.csv --out out.{suffix} --seed 1")
+    written = getattr(pd, f"read_{suffix.replace('xlsx', 'excel')}")(f"out.{suffix}")
+    generator = torch.Generator().manual_seed(1)
+    expected = cnf.Run.open(saved).sample(700, context="given.csv", generator=generator)
+    assert written.id.tolist() == ["007"] * 700 + ["'=1+1" if suffix == "csv" else "=1+1"] * 700
+    assert written.dose.tolist() == [10] * 700 + [20.5] * 700
+    assert np.allclose(written[["level", "share"]], expected, rtol=1e-14)
+
+
+def test_a_long_table_keeps_each_result_beside_its_row(cli, saved):
+    short = pd.read_csv("table.csv")
+    picks = np.random.default_rng(0).integers(len(short), size=2 * BLOCK_ROWS + 7)
+    short.iloc[picks].to_parquet("long.parquet")
+    cli("log-prob saved long.parquet --out out.csv")
+    written, expected = pd.read_csv("out.csv"), cnf.Run.open(saved).log_prob(short).numpy()[picks]
+    assert list(written) == [*short, "log_prob"]
+    assert np.allclose(written.level, short.level[picks])
+    assert np.allclose(written.log_prob, expected, atol=1e-5)
+    score = json.loads(cli("evaluate saved long.parquet --json").out)
+    assert score["mean_log_prob"] == pytest.approx(written.log_prob.mean(), rel=1e-12)
+    assert score["standard_error"] == pytest.approx(written.log_prob.sem(), rel=1e-12)
+
+
+def test_a_bad_last_row_is_found_before_any_is_solved(cli, saved, monkeypatch):
+    monkeypatch.setattr(cnf.CNF, "log_prob", lambda *_, **__: pytest.fail("it solved first"))
+    rows = "north,12,100,0.5\n" * 2 * BLOCK_ROWS
+    Path("in.csv").write_text(f"site,dose,level,share\n{rows}east,12,100,0.5\n")
+    assert "line 2050, column 'site'" in cli("log-prob saved in.csv --out out.csv", 1).err
+
+
+def test_rows_with_missing_values_are_left_out_on_request(cli, saved):
+    Path("in.csv").write_text("id,site,dose,level,share\n,north,12,100,0.5\nb,north,12,NA,0.5\n")
+    assert "--missing" in cli("log-prob saved in.csv --out out.csv", 1).err
+    assert "line 3" in cli("log-prob saved in.csv --out out.csv --missing Drop").err
+    assert pd.read_csv("out.csv").level.tolist() == [100]
+
+
+def test_only_a_large_job_is_compiled_and_only_where_the_kernel_can_be_built(saved, monkeypatch):
+    rows = cnf.Run.open(saved)._density
+    for usable, count, compiled in ((True, 10**6, True), (True, 100, False), (False, 10**6, False)):
+        monkeypatch.setattr(density.fused, "usable", lambda *_, usable=usable: usable)
+        rows.expect(count)
+        assert rows.flow.compiled == compiled
+
+
+def test_init_lists_and_writes_the_examples(cli):
+    assert "Two interleaved half circles." in cli("init").out
+    assert "cnf train moons.yaml" in cli("init moons").out
+    assert load_config("moons.yaml").data.toy == "moons"
+
+
+@pytest.mark.filterwarnings("ignore::cnf.errors.Notice")
+def test_init_gives_each_column_of_a_table_a_role_that_training_accepts(cli, frame):
+    rows = np.arange(len(frame))
+    table = frame.assign(
+        **{"no": rows, "name: [x]": [f"n{row}" for row in rows], "null": 1, "notes": None},
+        site=["north", "NA"] * 100,
+        sex=rows % 2,
+        age=20 + 5 * (rows % 7),
+        total=frame.a + frame.b,
+        c=(frame.a**3).mask(rows == 4),
+    )
+    table.to_csv("my#1.csv", sep=":", index=False)
+    cli("init my#1.csv --separator : --out sub/fit.yaml")
+    data = load_config("sub/fit.yaml").data
+    assert data.drop == ["no", "name: [x]", "null", "notes", "total"]
+    dataset = load_dataset(data, {}, 0)
+    assert dataset.columns.names == ["a", "b", "age", "c"]
+    assert dataset.columns.context_names == ["site", "sex"]
+    assert (dataset.facts["dequantized"], len(dataset.points)) == ({"age": 5}, 199)
+
+
+def test_schema_prints_json(cli):
+    assert "data" in json.loads(cli("schema").out)["properties"]
+
+
 def test_an_output_table_is_replaced_only_on_request(cli, saved):
     before = Path("table.csv").read_text()
     assert "--overwrite" in cli("log-prob saved table.csv --out table.csv", 1).err
@@ -160,6 +244,11 @@ def test_an_output_table_is_replaced_only_on_request(cli, saved):
         ("train fit.yaml data.path=table.csv data.drop=id", "line 2, column 'site'"),
         ("train fit.yaml --out saved", "already holds a run"),
         ("train fit.yaml --overwrite", "give --out"),
+        ("init mons", "did you mean 'moons'"),
+        ("init absent.csv", "no file absent.csv"),
+        ("init moons --out fit.yaml", "already exists"),
+        ("evaluate saved table.csv --sheet a", "not an .xlsx workbook"),
+        ("sample saved -n 9999 --context table.csv --out out.xlsx", "cannot hold 1,199,880 rows"),
         ("evaluate absent", "no run at absent"),
         ("evaluate table.csv", "is not a run"),
         ("evaluate saved rows.csv", "no column 'level'"),

@@ -115,3 +115,17 @@ def test_opening_a_run_executes_nothing_from_it(saved):
     with pytest.raises(InputError, match=r"config\.yaml is damaged"):
         cnf.Run.open(saved)
     assert not Path("executed").exists()
+
+
+def test_a_run_prints_what_it_models_and_how_well(saved):
+    run = cnf.Run.open(saved)
+    assert "Density of level, share, given dose, site" in str(run)
+    assert f"test rows: {run.metrics['test']['mean_log_prob']:.4f}" in str(run)
+
+
+def test_a_sample_that_blows_up_costs_only_itself():
+    z = torch.randn(8, 1, dtype=torch.float64, generator=torch.Generator().manual_seed(3))
+    density = RowDensity(cnf.CNF(Square(1, 1), 1).double())
+    x = density.sample(8, None, None, torch.Generator().manual_seed(3))
+    assert 0 < (z > 1).sum() < 8
+    assert torch.allclose(x, (z / (1 - z)).where(z < 1, torch.nan), rtol=1e-3, equal_nan=True)
