@@ -37,14 +37,7 @@ class Descent:
     def step(self, learning_rate: float, spent: float) -> float:
         """Move the weights and return the batch's loss, or leave them and raise."""
         loss, gradients = self.differentiate(spent)
-        norm = torch.stack(torch._foreach_norm(gradients)).norm()
-        value, size = torch.stack([loss, norm]).tolist()  # the step's one host read
-        if not math.isfinite(value):
-            raise BadBatchError("the loss was not finite")
-        if not math.isfinite(size):
-            raise BadBatchError("the gradient was not finite")
-        if size > _GRADIENT_NORM_LIMIT:
-            torch._foreach_mul_(gradients, _GRADIENT_NORM_LIMIT / size)
+        value = clip(loss, gradients)
         self._optimizer.step(gradients, learning_rate)
         return value
 
@@ -98,3 +91,16 @@ class Descent:
     def _draw_in_step(self) -> None:
         """A process that failed early has made fewer random draws than the others."""
         self._generator.set_state(processes.from_leader(self.team, self._generator.get_state))
+
+
+def clip(loss: Tensor, gradients: list[Tensor]) -> float:
+    """Limit the gradient's norm and return the loss as a number, if both are finite."""
+    norm = torch.stack(torch._foreach_norm(gradients)).norm()
+    value, size = torch.stack([loss, norm]).tolist()  # the step's one host read
+    if not math.isfinite(value):
+        raise BadBatchError("the loss was not finite")
+    if not math.isfinite(size):
+        raise BadBatchError("the gradient was not finite")
+    if size > _GRADIENT_NORM_LIMIT:
+        torch._foreach_mul_(gradients, _GRADIENT_NORM_LIMIT / size)
+    return value

@@ -83,13 +83,23 @@ class Destination:
                 self.folder.rmdir()
 
     @property
-    def live_log(self) -> Path:
-        return (self.checkpoints.folder if self._replacing else self.folder) / LOG
-
-    @property
     def holds_own_run(self) -> bool:
         """Whether the folder's run, if it has one, came from the checkpoints in use."""
         return is_run(self.folder) and not self._replacing
+
+    def show_log(self, content: bytes) -> None:
+        """Keep the log readable while training. It needs no flush, as checkpoints hold it too."""
+        scratch = self.checkpoints.folder / f".partial-{LOG}"
+        try:
+            scratch.write_bytes(content)
+            scratch.replace(self._live_log)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+    def discard(self) -> None:
+        """Remove the traces of a training that there is no use in resuming."""
+        for path in (self._live_log, *self.checkpoints.files()):
+            path.unlink(missing_ok=True)
 
     def publish(self, write: Callable[[Path], None], *, finished: bool) -> Path:
         """Have `write` fill a scratch folder, then move its files in. Returns where they went.
@@ -113,11 +123,15 @@ class Destination:
             self._take_over_checkpoints()
         return folder
 
+    @property
+    def _live_log(self) -> Path:
+        return (self.checkpoints.folder if self._replacing else self.folder) / LOG
+
     def _take_over_checkpoints(self) -> None:
         """The newest moves last, so that a crash on the way still resumes from it."""
         for path in self._own.files():
             path.unlink()
-        self.live_log.unlink(missing_ok=True)
+        self._live_log.unlink(missing_ok=True)
         for path in self.checkpoints.files():
             path.replace(self._own.folder / path.name)
         self._replacing = False

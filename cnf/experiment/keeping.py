@@ -3,7 +3,6 @@
 from contextlib import suppress
 from typing import Self
 
-from cnf.data.files import atomic_write
 from cnf.errors import notify
 from cnf.experiment import logbook
 from cnf.experiment.destination import Destination
@@ -58,8 +57,7 @@ class Records:
 
     def _log(self, trainer: Trainer) -> None:
         self._logged = len(trainer.log)
-        with atomic_write(self._destination.live_log) as scratch:
-            scratch.write_bytes(logbook.as_csv(trainer.log))
+        self._destination.show_log(logbook.as_csv(trainer.log))
         if self._config.tensorboard:
             self._events = self._events or logbook.Events(self._destination.folder)
             self._events.update(trainer.log)

@@ -114,9 +114,9 @@ class Trainer:
         return [self.budget.steps, self.budget.seconds, self._config.patience]
 
     def _descend(self, report: Report, keep: Keeper, must_stop: Callable[[], bool]) -> Status:
+        report(self.schedule.progress, "compiling" if self.flow.compiled else "")
         if not self.log:
             self._validate()
-        report(self.schedule.progress, "compiling" if self.flow.compiled else "")
         schedule, device = self.schedule, self.descent.weights[0].device
         while True:
             spent = self.budget.spent(self.step)
@@ -125,7 +125,7 @@ class Trainer:
                 return "diverged" if self.skipped_steps == self.step else "finished"
             if stop:
                 return "interrupted"
-            schedule.advance(spent)
+            schedule.advance(self.step, spent)
             if schedule.warming_up and spent >= self.objective.warm_up:
                 self._end_warm_up(spent)
             elif schedule.validation_is_due(self.step, spent, self._config.validate_every):
@@ -158,7 +158,8 @@ class Trainer:
         processes.copy_from_leader(self.team, self.descent.weights)
         verdict = self.judge(gap=self.objective.solves and not self.schedule.warming_up)
         self.validator.keep_if_best(self.step, verdict)
-        self.budget.reserve = 1.5 * (self.budget.elapsed - began)
+        if self.step or not self.flow.compiled:  # The first may have had to build a kernel.
+            self.budget.reserve = 1.5 * (self.budget.elapsed - began)
         losses = self._recent_losses
         self.log.append(
             {

@@ -4,6 +4,7 @@ import atexit
 import os
 import tempfile
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +20,8 @@ from cnf.objectives.team import ALONE, Team
 _Result = TypeVar("_Result")
 _Parcel = tuple[Path, dict[str, Any], dict[str, bytes]]
 
+# The others wait while the leader scores a large table. torchrun notices a dead process itself.
+_PATIENCE = timedelta(hours=2)
 _NEEDED_TO_OPEN = (layout.MANIFEST, layout.WEIGHTS, layout.CONFIG, layout.METRICS, layout.LOG)
 
 
@@ -37,7 +40,9 @@ def join(device_name: str) -> tuple[Team, torch.device]:
             device = find_device(f"cuda:{os.getenv('LOCAL_RANK', torch.cuda.current_device())}")
         torch.cuda.set_device(device)
     if not started:
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        distributed.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE
+        )
         atexit.register(_leave)  # and not sooner, since a script may train again
     return Team(distributed.get_rank(), distributed.get_world_size()), device
 

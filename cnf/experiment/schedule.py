@@ -31,7 +31,9 @@ class Schedule:
     last_step: int | None = None
     """Set once validation has stalled."""
 
-    def advance(self, spent: float) -> None:
+    def advance(self, step: int, spent: float) -> None:
+        if self.start_step and step == self.start_step + 1:
+            self.start_share = spent  # That step may have compiled, which must not eat the rise.
         self.progress = max(self.progress, spent)
         self.start_share = min(self.start_share, spent)
         self.validated_share = min(self.validated_share, spent)

@@ -13,19 +13,22 @@ _BUDGET = {"steps", "seconds"}
 
 class TrainConfig(Section):
     steps: Count | None = Field(
-        None, description="Stop after this many steps. Without `seconds`, it has a default."
+        None, description="Stop after this many steps. Without `seconds`, the default is 2,000."
     )
     seconds: Positive | None = Field(
         None, description="Stop after this much wall-clock time, compiling and validation included."
     )
     batch_size: Count = Field(256, description="Rows or samples in a step, over all processes.")
     optimizer: Annotated[str, choice(["adam", "soap"])] = Field(
-        "adam", description="Adam, or SOAP, which is Adam in each weight matrix's eigenbases."
+        "adam",
+        description="Adam, or SOAP: Adam in each weight matrix's eigenbases. Equations: `soap`.",
     )
     learning_rate: Positive = Field(
-        3e-3, description="The peak of a short rise and a cosine fall to zero."
+        3e-3, description="The peak of a short rise and a cosine fall to zero. Equations: 0.02."
     )
-    momentum: Share = Field(0.9, description="The decay of the gradient's running mean.")
+    momentum: Share = Field(
+        0.9, description="The decay of the gradient's running mean. Stationary equations: 0.25."
+    )
     weight_decay: Weight = Field(
         0.0, description="Each step shrinks the weight matrices by this times the learning rate."
     )

@@ -119,7 +119,10 @@ def _conclude(
 ) -> Run:
     trainer = job.trainer
     again = f"; --resume goes on from step {saved_step:,}" if saved_step else ""
+    doomed = status == "diverged" and saved_step
     if status != "finished" and trainer.validator.best_step == 0:
+        if doomed and not destination.holds_own_run:
+            destination.discard()
         raise _failure(status, trainer, "nothing had been learnt, so no run was saved", again)
     try:
         folder = destination.publish(
@@ -127,8 +130,10 @@ def _conclude(
         )
     except OSError:
         if saved_step:
-            notify(f"The run could not be saved; once there is room{again.replace(';', ',', 1)}.")
+            notify(f"The run could not be saved{again}.")
         raise
+    if doomed and not destination.holds_own_run:
+        destination.discard()  # so that --resume goes on with the run that stays
     kept = f"the best weights so far are in {folder}"
     if status == "finished" and stop:
         raise _failure("interrupted", trainer, kept, again)

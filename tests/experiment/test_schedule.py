@@ -5,7 +5,8 @@ import math
 import pytest
 
 import cnf
-from cnf.experiment import compiling
+from cnf.experiment import compiling, training
+from cnf.experiment.budget import Budget
 from cnf.experiment.config_file import load_config
 from cnf.experiment.descent import Descent
 from cnf.experiment.schedule import Schedule
@@ -63,11 +64,28 @@ def test_a_warm_up_is_not_judged_and_ends_with_enough_solver_steps(quick, monkey
     assert rates[19:21] == pytest.approx([0.03, 0.003])
 
 
+def test_building_a_kernel_is_not_taken_for_the_cost_of_a_validation(quick, monkeypatch):
+    def judge(validator, gap):
+        clock[0] += 0.1 if clock[0] else 5
+        return Verdict(-clock[0], 0.1, 0.0)
+
+    def step(descent, rate, spent):
+        clock[0] += 0.01
+        return 0.0
+
+    clock = [0.0]
+    monkeypatch.setattr(training, "Budget", lambda *limits: Budget(*limits, lambda: clock[0]))
+    monkeypatch.setattr(Validator, "judge", judge)
+    monkeypatch.setattr(Descent, "step", step)
+    run = cnf.train(quick(train={"steps": None, "seconds": 10, "compile": True}))
+    assert 9.8 < run.metrics["seconds"] <= 10.01
+
+
 def test_a_longer_budget_neither_repeats_a_warm_up_nor_turns_back_progress():
     schedule = Schedule(warming_up=True)
     schedule.end_warm_up(50, 0.5)
-    schedule.advance(0.99)
-    schedule.advance(0.1)
+    schedule.advance(99, 0.99)
+    schedule.advance(100, 0.1)
     assert schedule.progress == 0.99
     assert schedule.rate_factor(550, 0.55) == pytest.approx(0.5)
 
