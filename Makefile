@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test notebooks check-installs install
+.PHONY: run test notebooks docs check-installs install
 
 run: install
 	$(BIN)/cnf train cnf/configs/moons.yaml
@@ -17,6 +17,9 @@ test: install
 
 notebooks: $(VENV)/installed-notebooks
 	$(BIN)/jupyter lab notebooks
+
+docs: install
+	$(BIN)/python -m cnf.experiment.reference docs/config.md
 
 check-installs:
 	PYTHON=$(PYTHON) scripts/check-installs.sh
