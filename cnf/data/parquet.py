@@ -44,7 +44,7 @@ def write_parquet(path: Path, names: list[str], parts: Iterable[Sequence[Any]]) 
         return pa.array(values, from_pandas=True)
 
     tables = (pa.table(list(map(array, columns)), names) for columns in parts)
-    first, waiting, size = next(tables), [], 0
+    first, waiting, size = next(tables), list[Any](), 0
     with parquet.ParquetWriter(path, first.schema) as writer:
         for table in chain([first], tables):
             if size >= _GROUP_BYTES:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -102,11 +103,12 @@ def first_dependent(points: np.ndarray) -> int | None:
         return None
     centre, scale = points.mean(0), np.array([values.std() for values in points.T])
     # R's diagonal is what is left of each column once those before it have been fitted to it.
-    r = np.empty((0, dim))
+    r: Any = np.empty((0, dim))
     for start in range(0, rows, _ROWS_AT_ONCE):
         standard = (points[start : start + _ROWS_AT_ONCE] - centre) / scale
         r = np.linalg.qr(np.vstack([r, standard]), mode="r")
-    return next(iter(np.flatnonzero(np.abs(r.diagonal()) < 1e-9 * np.sqrt(rows))), None)
+    dependent = np.flatnonzero(np.abs(r.diagonal()) < 1e-9 * np.sqrt(rows))
+    return int(dependent[0]) if len(dependent) else None
 
 
 def _is_saved_index(table: Table) -> bool:

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,7 @@ from cnf.data.parquet import write_parquet
 from cnf.data.table import Table
 from cnf.errors import InputError, import_extra, notify
 
-Values = list[str] | np.ndarray | pd.Series
+Values: TypeAlias = list[str] | np.ndarray | pd.Series
 
 _TYPED_FORMATS = {".xlsx": ("openpyxl", "excel"), ".parquet": ("pyarrow.parquet", "parquet")}
 _OTHER_FORMATS = {

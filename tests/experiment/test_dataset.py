@@ -38,7 +38,7 @@ def rounded():
     ],
 )
 def test_a_grid_is_found_only_where_there_is_one(values, width):
-    assert grid_width(values) == pytest.approx(width, rel=1e-4)
+    assert grid_width(values) == (width and pytest.approx(width, rel=1e-4))
 
 
 def test_dequantising_spreads_each_value_evenly_over_its_cell(rounded):
