@@ -11,6 +11,7 @@ from cnf.plots.axes import MODEL_COLOUR, axes_or_new, label_axes
 from cnf.plots.view import View
 
 Drawn = Line2D | AxesImage
+Beyond = Literal["neither", "min", "max", "both"]
 
 # Below its peak by so many nats, a density has too little mass to decide a colour scale.
 _DEPTH, _BULK_DEPTH = 12.0, 5.0
@@ -18,7 +19,10 @@ _DEPTH, _BULK_DEPTH = 12.0, 5.0
 
 def draw_positive(view: View, values: np.ndarray, quantity: str, ax: Axes | None) -> Drawn:
     """Draw on a scale that starts at zero."""
-    return _draw(view, values, quantity, ax, "viridis", (0, _reach(values, 0.999)), "neither")
+    peak = _reach(values, 1)
+    spike = 3 * _reach(values[values > 1e-6 * peak], 0.99)
+    beyond: Beyond = "max" if peak > spike else "neither"
+    return _draw(view, values, quantity, ax, "viridis", (0, min(peak, spike)), beyond)
 
 
 def draw_logarithm(view: View, values: np.ndarray, quantity: str, ax: Axes | None) -> Drawn:
@@ -59,7 +63,7 @@ def _draw(
     ax: Axes | None,
     colours: str,
     scale: tuple[float, float],
-    beyond: Literal["neither", "min", "both"],
+    beyond: Beyond,
 ) -> Drawn:
     ax = axes_or_new(ax)
     if len(view.shown) == 1:

@@ -86,7 +86,7 @@ def score(
     sizes = np.linalg.norm(gradient, axis=1)
     ax = axes_or_new(ax)
     arrows = ax.quiver(
-        *view.grid.T, *uphill.T, sizes, pivot="middle", scale=1.25 * view.size, cmap="plasma"
+        *view.grid.T, *uphill.T, sizes, pivot="middle", scale=1.25 * view.size, cmap="copper"
     )
     arrows.set_clim(0, np.nanquantile(sizes, 0.95) or 1)
     ax.figure.colorbar(
