@@ -18,7 +18,7 @@ class Budget:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.steps, self.seconds = steps, seconds
-        self.reserve = 0.0  # seconds kept back for the last validation
+        self.reserve = 0.0  # seconds kept back for the last step and validation
         self._clock, self._start = clock, clock()
         self._first_step_ended: float | None = None
 

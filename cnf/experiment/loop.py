@@ -158,8 +158,7 @@ class Trainer:
         processes.copy_from_leader(self.team, self.descent.weights)
         verdict = self.judge(gap=self.objective.solves and not self.schedule.warming_up)
         self.validator.keep_if_best(self.step, verdict)
-        if self.step or not self.flow.compiled:  # The first may have had to build a kernel.
-            self.budget.reserve = 1.5 * (self.budget.elapsed - began)
+        self._reserve_time(began)
         losses = self._recent_losses
         self.log.append(
             {
@@ -176,6 +175,16 @@ class Trainer:
         self._recent_losses, self.schedule.validated_step = [], self.step
         self._follow_drift(verdict)
         return verdict
+
+    def _reserve_time(self, began: float) -> None:
+        """Keep back enough for a last step, and a validation like the one that `began` then."""
+        validation = self.budget.elapsed - began
+        if self.log:
+            steps = self.step - self.schedule.validated_step
+            a_step = (began - (self.log[-1]["seconds"] or 0.0)) / steps
+            self.budget.reserve = 1.5 * (validation + a_step)
+        elif not self.flow.compiled:  # or else it may have had to build a kernel
+            self.budget.reserve = 1.5 * validation
 
     def _follow_drift(self, verdict: Verdict) -> None:
         """On too coarse a grid, a flow learns the solver's error instead of the data.

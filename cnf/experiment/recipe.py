@@ -40,14 +40,17 @@ def difference(before: Recipe, now: Recipe) -> str | None:
         for key, value in before["config"].items()
         if value != now["config"].get(key)
     ]
-    if changed:
-        return listing(changed, limit=4)
+    if of_data := [change for change in changed if change.startswith("data.")]:
+        return listing(of_data, limit=4)
+    # Other keys come after the table's size, since their defaults may follow from it.
     for part in ("modelled columns", "context columns", "training rows"):
         if before[part] != now[part]:
             return (
                 f"the data has changed (its {part} were {quoted(before[part])} "
                 f"and are now {quoted(now[part])})"
             )
+    if changed:
+        return listing(changed, limit=4)
     if before["values"] != now["values"]:
         return "the data has changed (in its values, or in the order of its rows)"
     return None
@@ -74,7 +77,7 @@ def refuse_to_resume(folder: Path, change: str | None) -> None:
 
 
 def _flattened(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    keys = {}
+    keys: dict[str, Any] = {}
     for key, value in section.items():
         if isinstance(value, Mapping):
             keys |= _flattened(value, f"{prefix}{key}.")

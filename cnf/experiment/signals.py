@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 
 
 class StopRequest:
-    """Within it, a first signal is only noted. A second one acts at once, as it would outside.
+    """Once polled, it only notes a first signal. A second one acts at once, as it would outside.
 
     Only the main thread gets signals, so in any other this does nothing.
     """
@@ -21,15 +21,19 @@ class StopRequest:
         return self._received is not None
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                # None is a handler from outside Python, which could not be put back.
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self._handlers[number] = signal.signal(number, self._note)
         return self
 
     def __exit__(self, *_: object) -> None:
         self.release()
+
+    def poll(self) -> bool:
+        """Say whether a signal has come. Before the first poll there is nothing to save."""
+        if not self._handlers and threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                # None is a handler from outside Python, which could not be put back.
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._handlers[number] = signal.signal(number, self._note)
+        return bool(self)
 
     def release(self) -> None:
         for number, handler in self._handlers.items():

@@ -21,10 +21,12 @@ class Task(Protocol):
     objective: Objective
     facts: dict[str, Any]
     """The entries of `metrics.json` before the run is scored."""
-    fingerprint: str
-    """A digest of the data and its split, by which a resumed training knows them again."""
     arrays: dict[str, np.ndarray]
     """What the figures need besides the flow."""
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of the data and its split, by which a resumed training knows them again."""
 
     def prepare(self, flow: CNF) -> None:
         """Make a new flow, which has no transform yet, ready for the objective."""

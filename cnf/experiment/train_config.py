@@ -13,7 +13,7 @@ _BUDGET = {"steps", "seconds"}
 
 class TrainConfig(Section):
     steps: Count | None = Field(
-        None, description="Stop after this many steps. Without `seconds`, the default is 2,000."
+        None, description="Stop after this many steps. Without `seconds`: 2,000 for an equation."
     )
     seconds: Positive | None = Field(
         None, description="Stop after this much wall-clock time, compiling and validation included."

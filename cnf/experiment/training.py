@@ -90,7 +90,7 @@ def _lead(job: Job, team: Team, stop: StopRequest, destination: Destination) -> 
         earlier = None
     with Records(destination, job.config.train, job.recipe, trainer.step) as records, stop:
         with progress_bar("Training") as report:
-            status = trainer.fit(report, records, lambda: bool(stop))
+            status = trainer.fit(report, records, stop.poll)
 
         def conclude() -> Run:
             if earlier is None:
@@ -108,7 +108,7 @@ def _follow(job: Job, team: Team, stop: StopRequest) -> Run:
     """Train as one of the other processes, and get the run from the first."""
     try:
         with stop:
-            job.trainer.fit(lambda *_: None, lambda trainer, now: None, lambda: bool(stop))
+            job.trainer.fit(lambda *_: None, lambda trainer, now: None, stop.poll)
             return processes.receive_run(team, job.open_run)
     except KeyboardInterrupt as interrupt:
         stop.honour(interrupt)

@@ -63,7 +63,8 @@ def seen(folder):
 
 def test_two_processes_give_the_gradient_of_one(seen):
     for case in together.CASES:
-        (first, alone), (second, _) = (each["gradients"][case] for each in seen)
+        first, second = (each["gradients"][case] for each in seen)
+        alone = (seen[0]["alone"] | seen[1]["alone"])[case]
         assert torch.equal(first, second), case
         assert alone[1:].norm() > 0.01, case
         torch.testing.assert_close(first, alone, rtol=1e-10, atol=1e-12, msg=case)

@@ -78,7 +78,7 @@ def test_building_a_kernel_is_not_taken_for_the_cost_of_a_validation(quick, monk
     monkeypatch.setattr(Validator, "judge", judge)
     monkeypatch.setattr(Descent, "step", step)
     run = cnf.train(quick(train={"steps": None, "seconds": 10, "compile": True}))
-    assert 9.8 < run.metrics["seconds"] <= 10.01
+    assert 9.8 < run.metrics["seconds"] <= 10
 
 
 def test_a_longer_budget_neither_repeats_a_warm_up_nor_turns_back_progress():

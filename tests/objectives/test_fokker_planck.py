@@ -193,3 +193,11 @@ def test_grading_moves_the_times_but_only_emphasis_changes_the_integral(
     pde = cnf.FokkerPlanck(lambda t, x: t + 0 * x, 0.0, **options)
     flow = cnf.CNF([zero_field] * 2, 1, solver=cnf.Solver("euler", steps=1))
     assert pde.loss(flow, 1).item() == pytest.approx(expected, abs=3e-3)
+
+
+@pytest.mark.parametrize("dim", [2, 9])  # Hessians are carried along in the first only.
+def test_a_loss_with_both_terms_evaluates_the_drift_once(dim):
+    calls = []
+    pde = cnf.FokkerPlanck(lambda t, x: calls.append(t) or -x, 0.5, residual_weight=1)
+    pde.loss(cnf.CNF(cnf.MLP(dim, (4,)), dim, solver=cnf.Solver("euler", steps=1)), 3)
+    assert len(calls) == 1

@@ -107,9 +107,8 @@ def main():
     team, _ = processes.join("cpu")
     run = cnf.train("config.yaml", "whole")
     seen = {
-        "gradients": {
-            case: [gradient(descent_of(case, each)) for each in (team, ALONE)] for case in CASES
-        },
+        "gradients": {case: gradient(descent_of(case, team)) for case in CASES},
+        "alone": {case: gradient(descent_of(case, ALONE)) for case in list(CASES)[team.rank :: 2]},
         "failure": after_one_process_fails(team),
         "run": [str(run.folder), run.flow.state_dict()],
         "refusal": refused(),
