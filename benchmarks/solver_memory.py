@@ -7,22 +7,14 @@ and the allocator's waste as well as tensors.
 """
 
 import argparse
-import resource
-import sys
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
 import torch
 
 import cnf
+from benchmarks.timing import in_own_process, peak_megabytes
 from solvers import Solver
 
 ADJOINTS = ("direct", "checkpoint", "backsolve")
-
-
-def peak_megabytes() -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
 
 
 def measure(adjoint: str, steps: int, batch: int) -> float:
@@ -42,10 +34,7 @@ def measure(adjoint: str, steps: int, batch: int) -> float:
 def report(steps: list[int], batch: int) -> None:
     growth = {}
     for adjoint in ADJOINTS:
-        peaks = []
-        for count in steps:
-            with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
-                peaks.append(pool.submit(measure, adjoint, count, batch).result())
+        peaks = [in_own_process(measure, adjoint, count, batch) for count in steps]
         growth[adjoint] = peaks[-1] - peaks[0]
         columns = "".join(f"{n:6} steps {mb:6.0f} MB" for n, mb in zip(steps, peaks, strict=True))
         share = growth[adjoint] / growth["direct"]

@@ -1,0 +1,76 @@
+"""The same Laplacian in JAX, in its two fastest forms.
+
+`jax.hessian`, and gradients without `jax.checkpoint`, are several times slower.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import folx
+import jax
+import jax.numpy as jnp
+from torch import Tensor, nn
+
+from benchmarks.cases import STEPS
+
+Array = Any
+Layers = list[tuple[Array, ...]]
+
+
+def velocity(layers: Layers, z: Array) -> Array:
+    *hidden, (weight, bias) = layers
+    for inner, shift in hidden:
+        z = jnp.tanh(inner @ z + shift)
+    return weight @ z + bias
+
+
+def log_prob(layers: Layers, x: Array, *, checkpoint: bool) -> Array:
+    def rate(y: Array) -> Array:
+        value, push = jax.linearize(partial(velocity, layers), y[:-1])
+        return jnp.append(value, jnp.trace(jax.vmap(push)(jnp.eye(len(x)))))
+
+    def step(y: Array, _: None) -> tuple[Array, None]:
+        size = -1 / STEPS
+        k1 = rate(y)
+        k2 = rate(y + size / 3 * k1)
+        k3 = rate(y + size * (k2 - k1 / 3))
+        k4 = rate(y + size * (k1 - k2 + k3))
+        return y + size / 8 * (k1 + 3 * (k2 + k3) + k4), None
+
+    body = jax.checkpoint(step) if checkpoint else step
+    y, _ = jax.lax.scan(body, jnp.append(x, 0), length=STEPS)
+    return y[-1] - (y[:-1] ** 2 + math.log(2 * math.pi)).sum() / 2
+
+
+def by_folx(fn: Callable, x: Array) -> Array:
+    return folx.forward_laplacian(fn)(x).laplacian
+
+
+def by_nested_jvp(fn: Callable, x: Array) -> Array:
+    def along(axis: Array) -> Array:
+        return jax.jvp(lambda u: jax.jvp(fn, (u,), (axis,))[1], (x,), (axis,))[1]
+
+    return jax.vmap(along)(jnp.eye(len(x))).sum()
+
+
+def make_job(runner: str, network: nn.Sequential, x: Tensor, *, train: bool) -> Callable[[], Array]:
+    """Return a call that gives the Laplacians, or the first weight's gradient of their loss."""
+    method = by_folx if runner == "jax-folx" else by_nested_jvp
+    jax.config.update("jax_default_matmul_precision", "highest")  # As torch's is, on a GPU.
+    device = jax.devices(x.device.type)[0]
+
+    def moved(tensor: Tensor) -> Array:
+        return jax.device_put(tensor.detach().cpu().numpy(), device)
+
+    layers, points = [tuple(map(moved, m.parameters())) for m in list(network)[::2]], moved(x)
+
+    def laplacians(layers: Layers, points: Array) -> Array:
+        return jax.vmap(partial(method, partial(log_prob, layers, checkpoint=train)))(points)
+
+    if not train:
+        values = jax.jit(laplacians)
+        return lambda: values(layers, points).block_until_ready()
+    gradients = jax.jit(jax.grad(lambda *inputs: (laplacians(*inputs) ** 2).mean()))
+    return lambda: jax.block_until_ready(gradients(layers, points))[0][0]
