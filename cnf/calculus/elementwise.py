@@ -24,9 +24,7 @@ _TERMS = 4
 def expand(series: Series, u: Value, count: int) -> list[Value]:
     """Return g(u), g'(u), ..., `count` in all, as jets if u is one."""
     if isinstance(u, Jet):
-        terms = expand(series, u.value, count + u.frame.order)
-        bends = terms[2:] if u.frame.order == 2 else [None] * count
-        return [u.chain(terms[n], terms[n + 1], bends[n]) for n in range(count)]
+        return u.chains(expand(series, u.value, count + u.frame.order))
     if isinstance(series, Autograd):
         return series.terms(u, count)
     if count > _TERMS:

@@ -41,13 +41,24 @@ class Jet:
 
     def chain(self, value: Value, slope: Value, bend: Value | None) -> "Jet":
         """Return the jet of an elementwise g(u), given g, g' and g'' at `self.value`."""
-        second = None
+        return self.chains([value, slope, bend][: 1 + self.frame.order])[0]
+
+    def chains(self, terms: list[Value]) -> list["Jet"]:
+        """Return the jets of g(u), g'(u) and so on, as far as these derivatives of g reach."""
+        # Against a lone row, a missing axis would cost the backward pass a sum over that row.
+        rows = [term[None] if isinstance(term, Tensor) else term for term in terms[1:]]
+        seconds: list[Value] = [None] * len(rows)
         if self.frame.order == 2:
             left, right = self.frame.factors(self.first, self.first)
-            second = bend * self.frame.collect(left * right)
+            squares = self.frame.collect(left * right)
+            seconds = [bend * squares for bend in rows[1:]]
             if self.second is not None:
-                second = torch.addcmul(second, slope, self.second)
-        return Jet(value, slope * self.first, second, self.frame)
+                pairs = zip(seconds, rows, strict=False)
+                seconds = [torch.addcmul(second, slope, self.second) for second, slope in pairs]
+        return [
+            Jet(value, slope * self.first, second, self.frame)
+            for value, slope, second in zip(terms, rows, seconds, strict=False)
+        ]
 
     def map(self, linear: Callable[[Tensor], Tensor]) -> "Jet":
         """Return the jet of `linear(u)`, for a linear function of one tensor."""

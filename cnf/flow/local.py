@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from cnf.calculus.directions import filled
@@ -38,23 +37,6 @@ def along(flow: CNF, query: Query, directions: Tensor, curvature: Curvature) -> 
     """Return log p's first and second derivatives along `(k, batch, dim)`, with the batch first."""
     seed = Jet(query.x, directions, None, Frame(curvature))
     return list(Call(flow, query, divergence=True).jets(seed, unit=False)[1:])
-
-
-def samples_at(
-    flow: CNF, n: int, times: Tensor | None, hessian: bool, generator: torch.Generator | None
-) -> Samples:
-    """Follow n samples through rising `times`, `(blocks, times)`, or to the end if that is `None`.
-
-    Rows run through one sample's times, then the next's. Fixed steps land on the times, so times
-    that are drawn afresh leave no grid whose error a flow could learn.
-    """
-    query = query_of(flow, flow._draw(n, None, generator))
-    saved: list[float] | Tensor = [flow.t1]
-    if times is not None:
-        saved = times.flatten() if flow.solver.steps is None else times
-    x, _, *derivatives = Call(flow, query, divergence=True).transport(saved, hessian)
-    t = x.new_full((n,), flow.t1) if times is None else times.flatten().repeat(n)
-    return Samples(t[:, None], *(part.flatten(0, 1) for part in (x, *derivatives)))
 
 
 def velocity_and_rate(flow: CNF, query: Query, score: Tensor) -> tuple[Tensor, Tensor]:

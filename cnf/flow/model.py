@@ -17,6 +17,7 @@ from cnf.calculus.gradients import outside_inference_mode
 from cnf.calculus.jet import Jet, Value
 from cnf.checks import positive_number, whole_number
 from cnf.fields.perceptron import has_closed_form
+from cnf.flow import fused
 from cnf.flow.bases import base_sample, check_base
 from cnf.flow.call import Call
 from cnf.flow.data_space import check_transform
@@ -27,6 +28,7 @@ from cnf.flow.query import Query, checked_context, checked_times
 from cnf.flow.results import Derivatives, TrainingPass, Transport
 from cnf.flow.systems import State
 from solvers import Solver
+from solvers.tableaus import TABLEAUS
 
 Time = float | Tensor | None
 Trace = Literal["exact"] | Estimator
@@ -324,8 +326,8 @@ class CNF(nn.Module):
 
     def extra_repr(self) -> str:
         dim = self.event_shape[0] if len(self.event_shape) == 1 else self.event_shape
-        compiled = self.compiled and any(has_closed_form(b, self.event_shape) for b in self.blocks)
-        return f"{dim=}, t1={self.t1}, solver={self.solver}, trace={self.trace!r}, {compiled=}"
+        settings = f"{dim=}, t1={self.t1}, solver={self.solver}, trace={self.trace!r}"
+        return f"{settings}, {self._what_is_compiled()}"
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
@@ -336,6 +338,19 @@ class CNF(nn.Module):
             if not isinstance(getattr(self, name), nn.Module):
                 setattr(self, name, moved(getattr(self, name), fn))
         return super()._apply(fn, recurse)
+
+    def _what_is_compiled(self) -> str:
+        known = [
+            i for i, block in enumerate(self.blocks) if has_closed_form(block, self.event_shape)
+        ]
+        weight = self._weight()
+        if not (self.compiled and known and weight is not None):
+            return "compiled=False"
+        how = "the field by torch.compile"
+        if self.solver.method in TABLEAUS and fused.usable(weight.device, weight.dtype):
+            how = f"whole solves by the fused kernel where it applies, else {how}"
+        which = "" if len(known) == len(self.blocks) else f"blocks {known} only: "
+        return f"compiled=True ({which}{how})"
 
     def _weight(self) -> Tensor | None:
         """Return a tensor that has the flow's dtype and device, if anything fixes them."""

@@ -8,11 +8,16 @@ from torch import nn
 
 import cnf
 from benchmarks import networks
-from cnf.flow import compiled
+from cnf.flow import compiled, integrator
 from tests.flows import FIXED, mlp, points
 from tests.oracle import assert_close, assert_same_gradients
 
 pytestmark = pytest.mark.filterwarnings("error:torch.compile failed")
+
+
+@pytest.fixture(autouse=True)
+def _as_where_no_kernel_is_fused(monkeypatch):
+    monkeypatch.setattr(integrator, "solve_fused", lambda *_: None)
 
 
 def twins(field, dim, **options):
@@ -54,6 +59,12 @@ def test_other_fields_say_that_they_run_eagerly():
     with pytest.warns(UserWarning, match="run eagerly"):
         assert_close(flows[0].log_prob(x), flows[1].log_prob(x))
     assert "compiled=False" in repr(flows[0])
+
+
+def test_the_repr_says_what_is_compiled():
+    blocks = [mlp(2), networks.Gated(2, 4).double()]
+    assert "compiled=True (blocks [0] only: " in repr(twins(blocks, 2)[0])
+    assert "compiled=True (the field by torch.compile)" in repr(twins(mlp(2), 2)[0].to("meta"))
 
 
 def test_without_a_compiler_it_warns_once_and_runs_eagerly(tmp_path):

@@ -180,6 +180,23 @@ def test_compiled_cuda_matches_the_cpu(call):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("compile", [False, True])
+def test_fixed_steps_and_their_gradients_replay_from_a_cuda_graph(compile):
+    flow = make_flow("mlp", adjoint="direct", compile=compile).cuda()
+    x, graph, side = torch.randn(4, 3, device="cuda"), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            with_gradients(CALLS["derivatives"], flow, x)
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        captured = with_gradients(CALLS["derivatives"], flow, x)
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(captured, with_gradients(CALLS["derivatives"], flow, x))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", OPERATORS)
 def test_operators_on_cuda_match_the_cpu(name):
     assert_cuda_matches_cpu(OPERATORS[name], small_network(3))
