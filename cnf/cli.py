@@ -99,12 +99,12 @@ def train(
 
         settings = load_config(config, overrides or ())
 
-        from cnf.experiment.commands import describe_training
+        from cnf.experiment.commands import report_training
         from cnf.experiment.training import run_training
 
         run = run_training(settings, out, name=config.stem, overwrite=overwrite, resume=resume)
         if speaks:
-            print(describe_training(run))
+            print(report_training(run))
 
 
 @app.command()

@@ -79,7 +79,12 @@ def split_records(
             if any(map(str.strip, cells)):
                 yield Record(line, cells)
             line = first_line + reader.line_num
-    except csv.Error:
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise InputError(
+                f"{name}, line {line}: a field runs past {csv.field_size_limit():,} characters; "
+                "close its quote, or shorten it."
+            ) from None
         raise InputError(
             f"{name}, line {line}: a quoted field does not end where it should; "
             "close its quote, and double any quote inside it."
@@ -103,6 +108,7 @@ def detect_separator(text: str, name: str) -> str:
     """Choose the separator under which the most digits fall into whole numbers."""
     # Quotes are left out of account if they are broken: reading the table reports them.
     unquoted = re.sub(r'"[^"]*"', _stand_in, text).replace('"', "")
+    unquoted = re.sub(r"(?m)^(.{100000}).+", r"\1", unquoted)  # a wrong one makes one long field
     return max(",;\t| ", key=lambda separator: _merit(unquoted, separator, name))
 
 

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator
 from decimal import Decimal
 from functools import cached_property
-from numbers import Real
 
 import numpy as np
 import pandas as pd
@@ -124,7 +123,7 @@ class Table:
         values = cell_text.parse_numbers(cell_text.as_text(given), self._decimal_of(column))
         if not isinstance(given, list):  # a decimal mark applies to text, not to numbers among it
             for row, value in enumerate(given):
-                if isinstance(value, Real | Decimal) and not isinstance(value, bool):
+                if isinstance(value, float | np.floating | Decimal):
                     values[row] = value
         return values
 

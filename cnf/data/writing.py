@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from cnf.data import workbooks
-from cnf.data.cells import as_spreadsheet_text, as_text, find_label, label
+from cnf.data.cells import as_spreadsheet_text, as_text, find_label, label, parse_numbers
 from cnf.data.files import atomic_write
 from cnf.data.parquet import write_parquet
 from cnf.data.table import Table
@@ -90,19 +90,21 @@ class PassedColumns:
     def __init__(
         self, table: Table, columns: Iterable[int], numeric: Collection[int], path: Path
     ) -> None:
-        self._columns, self._types = list(columns), {}
+        self._columns, self._numeric = list(columns), numeric
+        self._exact: dict[int, str | None] = {}
         if path.suffix.lower() in _TYPED_FORMATS:
-            for column in self._columns:
-                if isinstance(table.take(slice(1)).values(column), list):
-                    fallback = "float64" if column in numeric else None
-                    self._types[column] = _exact_type(table, column) or fallback
+            first = table.take(slice(1))
+            text = [column for column in self._columns if isinstance(first.values(column), list)]
+            self._exact = {column: _exact_type(table, column) for column in text}
 
     def of(self, part: Table) -> Iterator[list[str] | pd.Series]:
         for column in self._columns:
-            kind = self._types.get(column)
-            yield (
-                part.values(column) if kind is None else pd.Series(part.parsed(column), dtype=kind)
-            )
+            if column in self._exact and column in self._numeric:
+                yield pd.Series(part.numbers(column), dtype=self._exact[column] or "float64")
+            elif kind := self._exact.get(column):
+                yield pd.Series(parse_numbers(part.text(column), "."), dtype=kind)
+            else:
+                yield part.values(column)
 
 
 def _exact_type(table: Table, column: int) -> str | None:

@@ -26,9 +26,10 @@ _DERIVATIVES = (
 _ONE_FOR_EACH_COLUMN = ("score", "prob_gradient")
 
 
-def describe_training(run: Run) -> str:
-    places = [f"Run: {run.folder}", f"Figure: {run.folder / DENSITY_FIGURE}"]
-    return "\n".join(summary.describe_training(run.metrics) + places)
+def report_training(run: Run) -> str:
+    lines = [*summary.describe_training(run.metrics), f"Run: {run.folder}"]
+    figure = run.folder / DENSITY_FIGURE
+    return "\n".join([*lines, f"Figure: {figure}"] if figure.exists() else lines)
 
 
 def evaluate(folder: Path, path: Path | None, form: TableFormat, *, as_json: bool) -> str:

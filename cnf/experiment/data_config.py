@@ -1,6 +1,7 @@
 """The config's keys for the table and how it is read."""
 
 from dataclasses import fields
+from os import PathLike
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -93,6 +94,16 @@ class DataConfig(Section):
     sheet: str | None = Field(
         None, description="A workbook's sheet, by name or counted from 1; needed among several."
     )
+
+    @field_validator("path")
+    @classmethod
+    def _one_file(cls, value: Any) -> Any:
+        several = isinstance(value, list) and all(
+            isinstance(item, str | PathLike) for item in value
+        )
+        if several or (isinstance(value, str) and "\0" in value):
+            raise ValueError(f"{quoted(value)} is not a path; give that of one table.")
+        return value
 
     @field_validator("separator")
     @classmethod

@@ -71,6 +71,10 @@ def parse_yaml(text: str, name: str) -> tuple[Any, dict[KeyPath, int]]:
             f"{name} is too long for a config, at over {MAX_CHARACTERS:,} characters; a table "
             "belongs under data.path."
         )
+    if text.count(",") + text.count("- ") > _MAX_VALUES:  # seconds sooner than the loader
+        raise InputError(
+            f"{name} has over {_MAX_VALUES:,} values; a table belongs under data.path."
+        )
     # What copying from a web page or a README adds.
     text = re.sub(r"(?m)^```\w*[ \t]*$", "", text).replace("\xa0", " ")
     text = "\n".join(line.rstrip(" \t") for line in text.split("\n"))

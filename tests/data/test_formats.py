@@ -131,3 +131,9 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch, name, module, extra):
         read_table(name)
     with pytest.raises(InputError, match=rf"Writing .*\[{extra}\]"):
         check_writable(tmp_path / name, overwrite=True)
+
+
+def test_a_doubtful_decimal_mark_in_a_column_that_only_passes_through_stops_nothing(tmp_path):
+    (tmp_path / "in.csv").write_text("a;b;code\n0,5;0.25;1.234\n")
+    out = copied("in.csv", tmp_path / "out.parquet")
+    assert parquet.read_table(out).to_pylist() == [{"a": "0,5", "b": 0.25, "code": 1.234}]

@@ -198,6 +198,7 @@ def test_a_stated_encoding_is_used(read):
         ("x,y\n1.5,2\n3,4,5\n5,6\n7,8\n", "line 3 has 3 fields"),
         ("x,y\n3,4,5\n1.5,2\n5,6\n7,8\n", "line 2 has 3 fields"),
         ('x,y\n1.5,2\n3,"4\n5,6\n', "line 3: a quoted field"),
+        pytest.param("x,y\n1.5," + "a" * 200_000, "line 2: a field runs past", id="long field"),
         ("id,x\na,1.5\nb,2\nTotal,3.5\n", "line 4.*totals"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged archive"),
         (b"PAR1\x15\x04", "Parquet"),
@@ -348,3 +349,8 @@ def test_a_decimal_mark_does_not_apply_to_numbers_among_text():
         [0.5],
         [2.5],
     ]
+
+
+def test_a_line_may_be_longer_than_any_field(read):
+    row = ",".join(["0." + "3" * 300] * 500)
+    assert numbers(read(f"{row}\n{row}\n", header=False)) == [[1 / 3] * 500] * 2

@@ -76,6 +76,12 @@ def test_a_request_to_terminate_saves_the_run(cli, config, monkeypatch):
     assert cnf.Run.open("out").metrics["best_step"] == 5
 
 
+def test_resume_goes_on_in_the_configs_own_folder(cli, config, no_figures):
+    assert "Figure" not in cli(f"train {config}").out
+    output = cli(f"train {config} train.steps=15 --resume").out
+    assert output.startswith("resuming from step 12\nTrained for 15 steps")
+
+
 def test_plot_needs_only_the_run_folder(cli, saved):
     Path("table.csv").unlink()
     assert "density.png" in cli("plot saved").out

@@ -119,6 +119,7 @@ def test_a_fault_is_named_with_its_line_and_remedy(load, text, message):
         ("dta: {toy: moons}", "did you mean 'data'"),
         ("x,y\n1,2", "is not a config"),
         ("data: {toy: moons, path: t.csv}", "either data.path or data.toy"),
+        ("data: [a.csv, b.csv]", "give that of one table"),
         ("data: {path: t.csv, rows: 5}", "size of a toy"),
         ("data: {toy: moons, test: 0.5, validation: 0.5}", "no rows to train on"),
     ],
@@ -168,6 +169,7 @@ def test_every_toy_has_a_config(toy):
     ("text", "message"),
     [
         ("# " + "x" * 10**6, "over 1,000,000 characters"),
+        ("seed: [" + "1," * 200_000 + "]", "yaml has over 100,000 values"),
         ("a: &a " + "x" * 10**5 + "\nb: [" + "*a," * 11 + "]", "line 3: with its aliases"),
         (
             "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(9)),
@@ -175,7 +177,7 @@ def test_every_toy_has_a_config(toy):
         ),
         ("a: &a " + "[" * 15 + "]" * 15 + "\nb: " + "[" * 15 + "*a" + "]" * 15, "over 20 levels"),
     ],
-    ids=["long", "repeated text", "nested aliases", "deep through an alias"],
+    ids=["long", "many values", "repeated text", "nested aliases", "deep through an alias"],
 )
 def test_a_config_beyond_the_limits_is_refused(load, text, message):
     with pytest.raises(InputError, match=message):
