@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import os
+import re
 import shlex
 import subprocess
 import tempfile
@@ -96,16 +97,16 @@ def _build(command: list[str], path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         built = Path(folder, path.name)
-        # Apple's compiler has no OpenMP, and there the kernel takes one thread.
-        for threads in (["-fopenmp"], []):
-            done = _run([*command, *threads, str(_SOURCE / "kernel.cpp"), "-o", str(built)])
-            if done.returncode == 0:
-                content = built.read_bytes()
-                built.write_bytes(content + hashlib.sha256(content).digest())
-                built.replace(path)  # Whole or absent, for the processes that build beside this.
-                return
-    lines = done.stderr.splitlines()
-    raise RuntimeError(next((line for line in lines if "error" in line), done.stderr.strip()))
+        command = [*command, str(_SOURCE / "kernel.cpp"), "-o", str(built)]
+        done = _run([*command, "-fopenmp"])
+        if done.returncode and re.search("openmp|-lg?omp|libg?omp", done.stderr):
+            done = _run(command)  # Without OpenMP, as on a Mac, the kernel takes one thread.
+        if done.returncode:
+            errors = [line for line in done.stderr.splitlines() if "error" in line]
+            raise RuntimeError(errors[0] if errors else f"exit status {done.returncode}")
+        content = built.read_bytes()
+        built.write_bytes(content + hashlib.sha256(content).digest())
+        built.replace(path)  # Whole or absent, for the processes that build beside this one.
 
 
 def _run(command: list[str]) -> subprocess.CompletedProcess[str]:
