@@ -13,24 +13,33 @@ _BUDGET = {"steps", "seconds"}
 
 class TrainConfig(Section):
     steps: Count | None = Field(
-        None, description="Stop after this many steps. Without `seconds`: 2,000 for an equation."
+        None,
+        description="Stop after this many steps. Without `seconds`, equations take 2,000, "
+        "and tables choose by their size.",
     )
     seconds: Positive | None = Field(
         None, description="Stop after this much wall-clock time, compiling and validation included."
     )
-    batch_size: Count = Field(256, description="Rows or samples in a step, over all processes.")
+    batch_size: Count = Field(
+        256,
+        description="Rows or samples in a step, over all processes. Tables choose by their size.",
+    )
     optimizer: Annotated[str, choice(["adam", "soap"])] = Field(
         "adam",
         description="Adam, or SOAP: Adam in each weight matrix's eigenbases. Equations: `soap`.",
     )
     learning_rate: Positive = Field(
-        3e-3, description="The peak of a short rise and a cosine fall to zero. Equations: 0.02."
+        3e-3,
+        description="The peak of a short rise and a cosine fall to zero. "
+        "Equations: 0.02. Tables choose their own.",
     )
     momentum: Share = Field(
         0.9, description="The decay of the gradient's running mean. Stationary equations: 0.25."
     )
     weight_decay: Weight = Field(
-        0.0, description="Each step shrinks the weight matrices by this times the learning rate."
+        0.0,
+        description="Each step shrinks the weight matrices by this times the learning rate. "
+        "Tables choose by their size.",
     )
     average_steps: Count = Field(
         200, description="The most steps that the running average of the weights spans."
@@ -39,7 +48,7 @@ class TrainConfig(Section):
     patience: Count | None = Field(
         None,
         description="After this many validations without a gain, anneal briefly and stop. "
-        "`null` uses the whole budget.",
+        "`null` uses the whole budget. Tables choose their own.",
     )
     evaluation_samples: Annotated[Count, Field(ge=16)] = Field(
         8192, description="Samples behind the errors that an equation's run reports."

@@ -52,7 +52,7 @@ def folder(tmp_path_factory):
     a, noise = np.random.default_rng(0).normal(size=(2, 200))
     pd.DataFrame({"a": a, "b": a + 0.3 * noise}).to_csv(folder / "table.csv", index=False)
     (folder / "config.yaml").write_text(json.dumps(CONFIG))
-    torchrun(folder, together.__file__)
+    (folder / "printed.txt").write_text(torchrun(folder, together.__file__))
     return folder
 
 
@@ -78,6 +78,7 @@ def test_a_failure_in_one_process_skips_the_batch_in_both(seen):
 
 
 @pytest.mark.usefixtures("no_figures")
+@pytest.mark.filterwarnings("ignore:The training solver")
 def test_both_processes_get_the_run_that_one_would_train(folder, seen):
     alone = cnf.train(folder / "config.yaml")
     assert alone.metrics["best_step"] > 11
@@ -93,7 +94,7 @@ def test_both_processes_hear_of_a_refusal(seen):
 
 def test_a_signal_to_one_process_stops_both_and_the_command_resumes(folder, seen):
     assert all(each["interrupt"].startswith("Interrupted at step 25;") for each in seen)
-    printed = torchrun(folder, "-m", "cnf", "train", "config.yaml", "--out=stopped", "--resume")
+    printed = (folder / "printed.txt").read_text()
     assert printed.count("resuming from step 25") == printed.count("Trained for 44 steps") == 1
     whole, stopped = (Path(folder, run, "weights.safetensors") for run in ("whole", "stopped"))
     assert stopped.read_bytes() == whole.read_bytes()

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 import cnf
+from cnf import cli
 from cnf.errors import InputError
 from cnf.experiment import processes, training
 from cnf.experiment.budget import Budget
@@ -115,6 +116,7 @@ def main():
         "interrupt": interrupted(team),
     }
     torch.save(seen, f"{team.rank}.pt")
+    cli.main(["train", "config.yaml", "--out=stopped", "--resume"])
 
 
 if __name__ == "__main__":
