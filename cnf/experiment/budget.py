@@ -53,6 +53,7 @@ def rise(spent: float) -> float:
     return min(1.0, 0.1 + 0.9 * spent / _RISE)
 
 
-def learning_rate_factor(spent: float) -> float:
-    """A short linear rise, then half a cosine down to zero."""
-    return rise(spent) * (1 + math.cos(math.pi * spent)) / 2
+def learning_rate_factor(spent: float, hold: float = 0.0) -> float:
+    """A short linear rise, the peak up to the share `hold`, then half a cosine down to zero."""
+    fallen = max(spent - hold, 0.0) / (1 - hold)
+    return rise(spent) * (1 + math.cos(math.pi * fallen)) / 2

@@ -6,10 +6,8 @@ name holds a serial number and the file's checksum, so that a single rename publ
 
 import hashlib
 import json
-import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from cnf.data.files import atomic_write
+from cnf.data.files import atomic_write, flush_folder
 from cnf.errors import InputError, notify
 
 State = dict[str, Any]
@@ -94,16 +92,6 @@ def decode(content: bytes) -> State:
         return tensors[entry["$tensor"]].clone() if entry.keys() == {"$tensor"} else entry
 
     return json.loads(header["state"], object_hook=put_back)
-
-
-def flush_folder(folder: Path) -> None:
-    """Make the renames in a folder survive a power cut, where the system has a way to."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _serial(path: Path) -> int:

@@ -1,6 +1,5 @@
 """Where a new run goes, and putting it there without harm to what is there already."""
 
-import itertools
 import os
 import re
 import shutil
@@ -12,10 +11,11 @@ from typing import Self
 
 import filelock
 
-from cnf.data.files import flush_to_disk
+from cnf.data.files import flush_folder, flush_to_disk
 from cnf.errors import InputError, notify
-from cnf.experiment.checkpoints import Checkpoints, flush_folder
+from cnf.experiment.checkpoints import Checkpoints
 from cnf.experiment.folder import FILES, LOG, is_run
+from cnf.experiment.numbering import fresh_folder, latest_folder
 
 DEFAULT_PARENT = Path("runs")
 CHECKPOINTS = "checkpoints"
@@ -43,12 +43,12 @@ class Destination:
         if out is None and overwrite:
             raise InputError("--overwrite needs to know which run to replace; give --out as well.")
         if out is None and resume:
-            out = _latest_folder(DEFAULT_PARENT / name)
+            out = latest_folder(DEFAULT_PARENT / name)
         self.folder = DEFAULT_PARENT / name if out is None else Path(out).expanduser()
         self._created = out is None or not self.folder.exists()
         try:
             if out is None:
-                self.folder = _fresh_folder(self.folder)
+                self.folder = fresh_folder(self.folder)
             else:
                 self._refuse_if_foreign()
                 self.folder.mkdir(parents=True, exist_ok=True)
@@ -108,7 +108,7 @@ class Destination:
         """
         folder = self.folder
         if self._replacing and not finished:
-            folder = _fresh_folder(_with_a_name(self.folder))
+            folder = fresh_folder(self.folder)
             notify(f"The run in {self.folder} was left as it is; this one is in {folder}.")
         folder.mkdir(parents=True, exist_ok=True)
         staged = _scratch(folder, "partial")
@@ -212,29 +212,3 @@ def _swap_in(folder: Path, staged: Path) -> None:
 
 def _scratch(folder: Path, purpose: str) -> Path:
     return Path(tempfile.mkdtemp(prefix=f".{purpose}-", dir=folder))
-
-
-def _latest_folder(first: Path) -> Path | None:
-    """Return the last of first, first-2, first-3, ... that there is."""
-    numbered = {1: first} if first.is_dir() else {}
-    for path in first.parent.glob("*-*"):
-        name, _, number = path.name.rpartition("-")
-        if name == first.name and number.isdecimal() and path.is_dir():
-            numbered[int(number)] = path
-    return numbered[max(numbered)] if numbered else None
-
-
-def _with_a_name(folder: Path) -> Path:
-    return folder.resolve() if folder.name in ("", "..") else folder
-
-
-def _fresh_folder(wanted: Path) -> Path:
-    """Create `wanted`, or else the first of wanted-2, wanted-3, ... that nobody has."""
-    wanted.parent.mkdir(parents=True, exist_ok=True)
-    folder, numbers = wanted, itertools.count(2)
-    while True:
-        try:
-            folder.mkdir()
-            return folder
-        except FileExistsError:
-            folder = wanted.with_name(f"{wanted.name}-{next(numbers)}")

@@ -4,11 +4,10 @@ import csv
 import io
 import math
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from cnf.errors import InputError
+from cnf.errors import import_extra
 from cnf.experiment.loop import Row
 
 EVENTS = "tensorboard"
@@ -24,11 +23,7 @@ def as_csv(rows: Sequence[Row]) -> bytes:
 
 
 def require_tensorboard() -> None:
-    if find_spec("tensorboard") is None:
-        raise InputError(
-            "train.tensorboard needs the package tensorboard; install the extra "
-            "cnf-toolkit[tensorboard], or set train.tensorboard to false."
-        )
+    import_extra("tensorboard", "tensorboard", "train.tensorboard")
 
 
 def clear_events(run: Path) -> None:

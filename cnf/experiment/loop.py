@@ -140,7 +140,8 @@ class Trainer:
                 report(spent, f"step {self.step:,}, validation loss {self.validator.best_loss:.4f}")
 
     def _take_step(self, spent: float) -> None:
-        rate = self._config.learning_rate * self.schedule.rate_factor(self.step, spent)
+        config = self._config
+        rate = config.learning_rate * self.schedule.rate_factor(self.step, spent, config.hold)
         try:
             self._recent_losses.append(self.descent.step(rate, self.schedule.progress))
         except BadBatchError as fault:

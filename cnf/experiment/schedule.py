@@ -41,12 +41,12 @@ class Schedule:
     def end_warm_up(self, step: int, spent: float) -> None:
         self.warming_up, self.start_step, self.start_share = False, step, spent
 
-    def rate_factor(self, step: int, spent: float) -> float:
+    def rate_factor(self, step: int, spent: float, hold: float = 0.0) -> float:
         if self.warming_up:
             return rise(spent)
         share = (spent - self.start_share) / (1 - self.start_share)
         anneal = 1.0 if self.last_step is None else (self.last_step - step) / self.anneal_steps
-        return self.caution * anneal * learning_rate_factor(share)
+        return self.caution * anneal * learning_rate_factor(share, hold)
 
     def validation_is_due(self, step: int, spent: float, most_steps: int) -> bool:
         if spent - self.validated_share >= 1 / _VALIDATIONS:

@@ -33,6 +33,11 @@ class TrainConfig(Section):
         description="The peak of a short rise and a cosine fall to zero. "
         "Equations: 0.02. Tables choose their own.",
     )
+    hold: Share = Field(
+        0.0,
+        description="The share of the budget before the rate begins to fall. "
+        "Tables choose their own.",
+    )
     momentum: Share = Field(
         0.9, description="The decay of the gradient's running mean. Stationary equations: 0.25."
     )

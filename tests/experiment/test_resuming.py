@@ -301,6 +301,6 @@ def test_tensorboard_gets_each_row_of_the_log_once(quick):
 
 def test_tensorboard_without_its_extra_is_refused_at_once(quick, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
-    with pytest.raises(InputError, match=r"cnf-toolkit\[tensorboard\]"):
+    with pytest.raises(InputError, match=r"train\.tensorboard needs .*\[tensorboard\]"):
         cnf.train(quick(train={"tensorboard": True}), "out")
     assert not Path("out").exists()

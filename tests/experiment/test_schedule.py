@@ -38,7 +38,7 @@ def test_a_stall_anneals_from_the_best_weights_and_stops(quick, monkeypatch, rat
     restored = []
     monkeypatch.setattr(Validator, "judge", best_at_step_twenty)
     monkeypatch.setattr(Validator, "restore_best", restoring)
-    limits = {"steps": 1000, "patience": 3, "validate_every": 10, "compile": False}
+    limits = {"steps": 1000, "patience": 3, "validate_every": 10, "hold": 0, "compile": False}
     metrics = cnf.train(quick(train=limits), "out").metrics
     assert (metrics["steps"], metrics["best_step"], metrics["stalled"]) == (70, 20, True)
     assert restored == [50, 70]
@@ -47,6 +47,12 @@ def test_a_stall_anneals_from_the_best_weights_and_stops(quick, monkeypatch, rat
     on = quick(train=limits | {"steps": 80, "patience": None})
     metrics = cnf.train(on, "out", resume=True).metrics
     assert (metrics["steps"], metrics["stalled"]) == (80, False)
+
+
+def test_the_rate_holds_its_peak_and_then_falls(quick, rates):
+    cnf.train(quick(train={"steps": 10, "hold": 0.6}))
+    assert rates[1:7] == [0.03] * 6
+    assert rates[8] == pytest.approx(0.015)
 
 
 def test_a_warm_up_is_not_judged_and_ends_with_enough_solver_steps(quick, monkeypatch, rates):

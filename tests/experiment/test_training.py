@@ -198,7 +198,7 @@ def test_training_that_runs_away_with_the_solvers_error_goes_back(quick, monkeyp
 
     monkeypatch.setattr(Validator, "judge", runaway_at_step_forty)
     monkeypatch.setattr(Likelihood, "loss", loss)
-    run = cnf.train(quick(solver={"steps": "auto"}, train={"steps": 41}))
+    run = cnf.train(quick(solver={"steps": "auto"}, train={"steps": 41, "hold": 0}))
     assert run.history.solver_steps.tolist() == [4, 4, 4, 6]
     assert run.history.learning_rate.iloc[-1] == pytest.approx(
         0.015 * learning_rate_factor(40 / 41)
