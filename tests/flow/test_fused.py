@@ -216,3 +216,19 @@ def test_a_span_of_no_length_and_inference_mode():
 def test_what_it_cannot_do_goes_to_torch_compile(options, t):
     with pytest.raises(LookupError, match="not fused"):
         twins(mlp(), **options)[0].log_prob(points(2, 3), t=t)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("layers.1.weight", (5, 60)),
+        ("layers.0.bias", (1,)),
+        ("conditioning.weight", (3, 1)),
+        ("affine.weight", (3, 3)),
+    ],
+)
+def test_tensors_that_do_not_fit_together_never_reach_it(name, shape):
+    field, (owner, _, attribute) = mlp(affine=True), name.rpartition(".")
+    setattr(field.get_submodule(owner), attribute, nn.Parameter(points(*shape)))
+    with pytest.raises(LookupError, match="not fused"):
+        twins(field)[0].to_base(points(2, 3))

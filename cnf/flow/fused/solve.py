@@ -16,6 +16,7 @@ from cnf.fields.route import CONTEXT, Tensors
 from cnf.flow.fused.kernel import Kernel, pack, unpack
 from cnf.flow.fused.library import library, usable
 from cnf.flow.fused.steps import take_steps
+from cnf.flow.fused.structures import is_well_formed
 from cnf.flow.systems import Density, DensityJets, Position, State, System
 from solvers import Solver, Stats
 from solvers.host import can_read, is_forward_mode, is_transformed
@@ -48,6 +49,8 @@ def solve_fused(
     if solver.method not in TABLEAUS or not len(z) or not _are_plain(inputs):
         return None
     if not usable(z.device, z.dtype) or not all(map(_is_constant, times)):
+        return None
+    if not is_well_formed(route, tensors, *z.shape):
         return None
     recorded = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
     if recorded and solver.adjoint not in ("direct", "checkpoint"):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from ctypes import POINTER, Array, Structure, c_double, c_long, c_void_p
 from functools import cache
+from itertools import pairwise
 
 from torch import Tensor
 
@@ -94,6 +95,22 @@ def doubles(numbers: Sequence[float]) -> Array[c_double]:
     return (c_double * len(numbers))(*numbers)
 
 
+def is_well_formed(route: ClosedForm, tensors: Tensors, batch: int, dim: int) -> bool:
+    """Say whether each tensor has the shape at which the kernel reads it, as it checks nothing."""
+    hidden = [len(tensors[f"weight{index}"]) for index in range(len(route.activations))]
+    outputs, terms = sum(hidden) * (1 + _is_gated(tensors, sum(hidden))), route.time_degree + 1
+    shapes = {
+        "time": (outputs, route.time_degree),
+        CONTEXT: (batch, outputs),
+        "affine": (terms, dim, dim),
+        "affine_bias": (terms, dim),
+    }
+    for index, (inputs, width) in enumerate(pairwise((dim, *hidden, dim))):
+        shapes |= {f"weight{index}": (width, inputs), f"bias{index}": (width,)}
+    # The other tensors are computed from these.
+    return all(tensors[name].shape == shape for name, shape in shapes.items() if name in tensors)
+
+
 def network(
     route: ClosedForm, tensors: Tensors, gradients: Tensors, *, with_divergence: bool
 ) -> Network:
@@ -105,11 +122,15 @@ def network(
     for index, series in enumerate((*route.activations, None)):
         weight, bias = parameter(f"weight{index}"), parameter(f"bias{index}")
         layers[index] = Layer(weight, bias, *tensors[f"weight{index}"].shape, *_activation(series))
-    units = sum(layer.outputs for layer in layers[:depth])
-    outputs = len(tensors["time"]) if "time" in tensors else 0
-    outputs = tensors[CONTEXT].shape[1] if CONTEXT in tensors else outputs
-    sizes = layers[0].inputs, depth, with_divergence, outputs == 2 * units, route.time_degree
+    gated = _is_gated(tensors, sum(layer.outputs for layer in layers[:depth]))
+    sizes = layers[0].inputs, depth, with_divergence, gated, route.time_degree
     return Network(layers, *sizes, route.t1, *map(parameter, _EXTRAS))
+
+
+def _is_gated(tensors: Tensors, units: int) -> bool:
+    if CONTEXT in tensors:
+        return tensors[CONTEXT].shape[-1] == 2 * units
+    return "time" in tensors and len(tensors["time"]) == 2 * units
 
 
 def _activation(series: Series | None) -> tuple[float, ...]:
