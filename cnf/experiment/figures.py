@@ -13,6 +13,7 @@ from cnf.data.files import atomic_write
 from cnf.errors import notify
 from cnf.experiment import folder as layout
 from cnf.experiment.run import Run
+from cnf.flow import fused
 from cnf.plots import overview, training_curves
 from solvers import SolverError
 
@@ -40,6 +41,8 @@ def draw_figures(run: Run) -> list[Path]:
 def _fit(run: Run) -> Figure:
     flow, objective = run._model.flow(), run.config["objective"]
     flow.solver = dataclasses.replace(flow.solver, rtol=_TOLERANCE, atol=_TOLERANCE)
+    weight, compiled = next(flow.parameters()), run.config["train"]["compile"] is True
+    flow.compiled = compiled and fused.usable(weight.device, weight.dtype)
     if objective["kind"] == "ground_state":
         return overview.wave_function(flow, run.columns)
     if run.config.get("data") is None:
@@ -50,7 +53,6 @@ def _fit(run: Run) -> Figure:
     with layout.reading(run.folder / layout.DATA) as path:
         record = safetensors.numpy.load(path.read_bytes())
         data, context = record["points"], record.get("context")
-    weight = next(flow.parameters())
     generator = torch.Generator(weight.device).manual_seed(0)
     if context is None:
         samples = flow.sample(len(data), generator=generator)

@@ -16,9 +16,11 @@ _WIDEST_LINEAR_RANGE = 30
 def training_curves(run: Any, *, by: str = "step", ax: Axes | None = None) -> list[Line2D]:
     """Draw the training and validation losses against `by`, which may also be "seconds".
 
-    `run` is a `cnf.Run`, whose kept weights get a ring, or a table like its `history`.
+    `run` is a `cnf.Run`, whose kept weights get a ring, or a data frame like its `history`.
     """
-    history = pd.DataFrame(getattr(run, "history", run))
+    history = getattr(run, "history", run)
+    if not isinstance(history, pd.DataFrame):
+        raise TypeError(f"Plot a cnf.Run or a data frame, not a {type(run).__name__}.")
     needed = [by, "training_loss", "validation_loss"]
     if missing := [name for name in needed if name not in history]:
         raise ValueError(f"The history has no column {missing[0]!r}; it needs {needed}.")

@@ -39,10 +39,10 @@ def draw_signed(
     bulk = log_prob > np.fmax.reduce(log_prob) - _BULK_DEPTH
     reach = _reach(values[bulk], 0.98)
     values = np.where(np.isneginf(log_prob), np.nan, values)
-    drawn = _draw(view, values, quantity, ax, "RdBu_r", (-reach, reach), "both")
-    if isinstance(drawn, Line2D) and drawn.axes is not None:
-        drawn.axes.axhline(0, color="0.7", linewidth=0.8, zorder=1)
-    return drawn
+    ax = axes_or_new(ax)
+    if len(view.shown) == 1:
+        ax.axhline(0, color="0.7", linewidth=0.8)
+    return _draw(view, values, quantity, ax, "RdBu_r", (-reach, reach), "both")
 
 
 def curve(view: View, values: np.ndarray, quantity: str, ax: Axes, **style: Any) -> Line2D:

@@ -10,7 +10,8 @@ from matplotlib.quiver import Quiver
 from cnf.flow.model import CNF
 from cnf.plots.axes import axes_or_new, label_axes
 from cnf.plots.grids import Drawn, curve, draw_logarithm, draw_positive, draw_signed
-from cnf.plots.view import Fitted, View, ViewOptions
+from cnf.plots.sources import Fitted
+from cnf.plots.view import View, ViewOptions
 
 _ARROWS = 21
 

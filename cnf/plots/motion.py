@@ -13,7 +13,8 @@ from torch import Tensor
 from cnf.flow.model import CNF
 from cnf.plots.axes import MODEL_COLOUR, Panels, axes_or_new, label_axes, panels_or_new
 from cnf.plots.grids import Drawn, curve, draw_positive
-from cnf.plots.view import Fitted, View, ViewOptions, flow_of
+from cnf.plots.sources import Fitted, flow_of
+from cnf.plots.view import View, ViewOptions
 
 _TIMES_ON_A_PATH, _PANELS_IN_A_ROW = 33, 4
 
@@ -39,7 +40,7 @@ def trajectories(
     ax = axes_or_new(ax)
     lines = LineCollection(list(paths), colors="0.4", linewidths=0.7, alpha=0.7)
     ax.add_collection(lines)
-    ax.scatter(*paths[:, -1].T, s=10, color=MODEL_COLOUR, linewidths=0, zorder=3)
+    ax.scatter(paths[:, -1, 0], paths[:, -1, 1], s=10, color=MODEL_COLOUR, linewidths=0, zorder=3)
     if options.get("limits") is not None:
         ax.set(**dict(zip(("ylim", "xlim"), view.limits[::-1], strict=False)))
     label_axes(ax, labels)

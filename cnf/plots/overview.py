@@ -46,7 +46,8 @@ def fit(
             cloud(points, ax, colour)
             label_axes(ax, names)
             ax.set(title=title, xlim=limits[0], ylim=limits[1])
-    options = ViewOptions(names=names, limits=limits, context=context)
+    finer = 128 if flow.compiled and len(names) == 2 else None
+    options = ViewOptions(names=names, limits=limits, context=context, resolution=finer)
     for ax, draw, title in zip(
         maps, (density, prob_laplacian), ("Density p", "Laplacian of p"), strict=True
     ):

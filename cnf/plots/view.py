@@ -1,12 +1,11 @@
 """A flow as a plot sees it: through one or two coordinates, over a grid."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Protocol, TypedDict, runtime_checkable
+from typing import TypedDict
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
@@ -16,20 +15,9 @@ from cnf.flow.model import CNF
 from cnf.flow.results import Derivatives
 from cnf.plots.axes import Limits, view_limits
 from cnf.plots.columns import Columns, column_names, positions
+from cnf.plots.sources import Context, Fitted, flow_of, one_context
 
 _SAMPLES = 1000
-
-
-@runtime_checkable
-class Fitted(Protocol):
-    """A flow with the names of its columns, as a `cnf.Run` is."""
-
-    flow: CNF
-
-    @property
-    def columns(self) -> list[str]: ...
-
-    def encode(self, table: Any) -> tuple[Tensor, Tensor | None]: ...
 
 
 class ViewOptions(TypedDict, total=False):
@@ -43,8 +31,8 @@ class ViewOptions(TypedDict, total=False):
     """(low, high), or one such pair for each shown coordinate: by default around the samples."""
     at: Sequence[float] | Tensor | None
     """The point that a slice passes through: by default the samples' median."""
-    context: Tensor | Mapping[str, Any] | None
-    """One context; for a run, it may be the values of its context columns by name."""
+    context: Context
+    """One context; for a run, it may be the values of its context columns by name, or a row."""
     resolution: int | None
     """Grid cells along each axis."""
 
@@ -61,7 +49,7 @@ class View:
         names: Sequence[str] | None = None,
         limits: Limits | Sequence[Limits] | None = None,
         at: Sequence[float] | Tensor | None = None,
-        context: Tensor | Mapping[str, Any] | None = None,
+        context: Context = None,
         resolution: int | None = None,
     ) -> None:
         self.flow, self._times = flow_of(source), times
@@ -74,7 +62,7 @@ class View:
         if len(self.shown) > 2:
             raise ValueError(f"A plot of a flow shows one or two columns, got {quoted(columns)}.")
         self.labels = [names[index] for index in self.shown]
-        self.context = self._one_context(source, context)
+        self.context = one_context(source, context, self._like)
         self._limits, self._at = limits, at
         usual = 400 if len(self.shown) == 1 else 80
         self.size = whole_number("resolution", usual if resolution is None else resolution, least=2)
@@ -151,36 +139,11 @@ class View:
         points[:, self.shown] = self.grid
         return self._like.new_tensor(points).reshape(-1, *self.flow.event_shape)
 
-    def _one_context(
-        self, source: CNF | Fitted, context: Tensor | Mapping[str, Any] | None
-    ) -> Tensor | None:
-        if not isinstance(source, CNF) and (context is None or isinstance(context, Mapping)):
-            row = dict.fromkeys(source.columns, 0.0) | dict(context or {})
-            given, context = context, source.encode(pd.DataFrame([row]))[1]
-            if given and context is None:
-                raise ValueError("The run was trained without context columns; leave context out.")
-        if isinstance(context, Mapping):
-            raise TypeError("Only a run takes its context by name; give a flow's as a tensor.")
-        if context is None:
-            return None
-        one = torch.atleast_1d(torch.as_tensor(context)).to(self._like)
-        if one.numel() != one.shape[-1]:
-            raise ValueError(f"A plot is of one context, (features,), got shape {(*one.shape,)}.")
-        return one.flatten()
-
     def _seeded(self) -> torch.Generator:
         return torch.Generator(self._like.device).manual_seed(0)
 
     def _flat(self, points: Tensor) -> np.ndarray:
         return _on_host(points).numpy().reshape(-1, self.dim)
-
-
-def flow_of(source: CNF | Fitted) -> CNF:
-    if isinstance(source, CNF):
-        return source
-    if not isinstance(source, Fitted):
-        raise TypeError(f"Plot a cnf.CNF or a cnf.Run, not a {type(source).__name__}.")
-    return source.flow
 
 
 def _on_host(values: Tensor) -> Tensor:

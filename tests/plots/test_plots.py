@@ -150,17 +150,20 @@ def test_names_stay_text_and_nothing_global_changes(draw, dim):
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
-def test_a_run_gives_its_names_and_takes_its_context_by_name(ax):
+@pytest.mark.parametrize("form", [dict, pd.Series, lambda row: pd.DataFrame([row])])
+def test_a_run_gives_its_names_and_takes_its_context_by_name(ax, form):
     run, table = cnf.Run.open(FIXTURE), pd.read_csv(FIXTURE.with_suffix(".csv"))
     row, name = table.iloc[0], run.columns[0]
     options = {"columns": name, "at": row[run.columns].to_numpy(float), "resolution": 3}
-    context = row[run.context_columns].to_dict()
+    context = form(row[run.context_columns])
     x, log_prob = plots.density(run, log=True, context=context, ax=ax, **options).get_data()
     expected = run.log_prob(table.iloc[[0, 0, 0]].assign(**{name: x}))
     np.testing.assert_allclose(log_prob, expected, atol=1e-3)
     assert ax.get_xlabel() == name
     with pytest.raises(ValueError, match=run.context_columns[0]):
         plots.density(run)
+    with pytest.raises(ValueError, match="one context"):
+        plots.density(run, context=table)
 
 
 @pytest.mark.parametrize(
