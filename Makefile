@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+JUPYTER_FLAGS ?= $(if $(filter 0,$(shell id -u)),--allow-root)
 
 .PHONY: run test notebooks docs check-installs install
 
@@ -16,7 +17,7 @@ test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 notebooks: $(VENV)/installed-notebooks
-	$(BIN)/jupyter lab notebooks
+	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks $(JUPYTER_FLAGS)
 
 docs: install
 	$(BIN)/python -m cnf.experiment.reference docs/config.md

@@ -62,5 +62,6 @@ main_job
 install --requirement lowest.txt pytest hypothesis jsonschema
 cd "$work/clone"
 (($#)) || set -- tests/data tests/plots tests/problems tests/test_docs.py \
-    tests/experiment/test_{cli,config,run}.py tests/solvers/test_backends.py
+    tests/experiment/test_{cli,config,run}.py tests/solvers/test_backends.py \
+    tests/objectives/test_variational.py
 "$bin/pytest" --quiet "$@"
