@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import re
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,10 @@ from matplotlib import pyplot
 import cnf
 import solvers
 from cnf.calculus.rules import RULES
+from cnf.cli import main
+from cnf.experiment.config_file import load_config
 
 ROOT = Path(__file__).parents[1]
-EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 
 
@@ -34,6 +36,10 @@ MODULES = [
     for path in found("cnf/**/*.py") + found("solvers/**/*.py")
     if ">>> " in read(path)
 ]
+
+
+def blocks(page, language):
+    return list(re.finditer(rf"^```{language}\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE))
 
 
 def links(page):
@@ -66,12 +72,33 @@ def readers_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("readers_folder")
-@pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLE.search(read(page))])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_a_pages_examples_run_in_order(page):
     text, names = read(page), {"__name__": "example"}
-    for block in EXAMPLE.finditer(text):
+    for block in blocks(page, "python"):
         lines_above = "\n" * text.count("\n", 0, block.start(1))  # for the traceback's sake
         exec(compile(lines_above + block[1], str(ROOT / page), "exec"), names)
+
+
+@pytest.mark.usefixtures("readers_folder")
+@pytest.mark.parametrize("page", ["README.md", "docs/command-line.md"])
+def test_a_pages_commands_run_in_order(page):
+    script = "".join(block[1] for block in blocks(page, "sh"))
+    commands = re.findall(r"^cnf (.*)", script, re.MULTILINE)
+    assert commands
+    for command in commands:
+        briefly = ["train.steps=5"] if command.startswith("train") else []
+        with pytest.raises(SystemExit) as stop:
+            main(shlex.split(command, comments=True) + briefly)
+        assert stop.value.code == 0, command
+
+
+@pytest.mark.usefixtures("readers_folder")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "yaml")])
+def test_a_pages_configs_are_valid(page):
+    for block in blocks(page, "yaml"):
+        Path("example.yaml").write_text(block[1], encoding="utf-8")
+        load_config("example.yaml")
 
 
 @pytest.mark.usefixtures("readers_folder")
