@@ -1,5 +1,6 @@
 """Where a new run goes, and putting it there without harm to what is there already."""
 
+import json
 import os
 import re
 import shutil
@@ -9,17 +10,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-import filelock
-
 from cnf.data.files import flush_folder, flush_to_disk
 from cnf.errors import InputError, notify
+from cnf.experiment import logbook
 from cnf.experiment.checkpoints import Checkpoints
-from cnf.experiment.folder import FILES, LOG, is_run
-from cnf.experiment.numbering import fresh_folder, latest_folder
+from cnf.experiment.folder import FILES, LOG, METRICS, is_run
+from cnf.experiment.locking import LOCK, lock_folder
+from cnf.experiment.numbering import fresh_folder, numbered_folders
 
 DEFAULT_PARENT = Path("runs")
 CHECKPOINTS = "checkpoints"
-LOCK = ".training.lock"
 # A training that is to replace a run keeps its checkpoints and its log here until it finishes.
 _REPLACEMENT = "replacement"
 _SCRATCH = re.compile(r"\.(partial|previous)-\w{8}")
@@ -43,7 +43,7 @@ class Destination:
         if out is None and overwrite:
             raise InputError("--overwrite needs to know which run to replace; give --out as well.")
         if out is None and resume:
-            out = latest_folder(DEFAULT_PARENT / name)
+            out = _latest_training(DEFAULT_PARENT / name)
         self.folder = DEFAULT_PARENT / name if out is None else Path(out).expanduser()
         self._created = out is None or not self.folder.exists()
         try:
@@ -53,7 +53,7 @@ class Destination:
                 self._refuse_if_foreign()
                 self.folder.mkdir(parents=True, exist_ok=True)
             os.rmdir(_scratch(self.folder, "partial"))
-            self._lock = _locked(self.folder)
+            self._lock = lock_folder(self.folder)
         except OSError as error:
             raise InputError(
                 f"Cannot write to {self.folder} ({error.strerror}); choose another --out."
@@ -87,27 +87,44 @@ class Destination:
         """Whether the folder's run, if it has one, came from the checkpoints in use."""
         return is_run(self.folder) and not self._replacing
 
+    @property
+    def logs(self) -> Path:
+        """The folder for the log and its events while training goes on."""
+        return self.checkpoints.folder if self._replacing else self.folder
+
+    def last_checkpoint(self) -> bytes | None:
+        if self._replacing and is_run(self.folder) and self.checkpoints.files():
+            notify(
+                f"The training to resume will replace the run in {self.folder}; "
+                f"to keep that run, stop now and delete {self.checkpoints.folder}."
+            )
+        return self.checkpoints.read()
+
     def show_log(self, content: bytes) -> None:
-        """Keep the log readable while training. It needs no flush, as checkpoints hold it too."""
+        """Keep the log readable while training. Checkpoints hold it too."""
         scratch = self.checkpoints.folder / f".partial-{LOG}"
         try:
             scratch.write_bytes(content)
-            scratch.replace(self._live_log)
+            if self.holds_own_run:  # which would not open with an empty log after a power cut
+                flush_to_disk(scratch)
+            scratch.replace(self.logs / LOG)
         finally:
             scratch.unlink(missing_ok=True)
 
     def discard(self) -> None:
         """Remove the traces of a training that there is no use in resuming."""
-        for path in (self._live_log, *self.checkpoints.files()):
+        logbook.clear_events(self.logs)
+        for path in (self.logs / LOG, *self.checkpoints.files()):
             path.unlink(missing_ok=True)
 
     def publish(self, write: Callable[[Path], None], *, finished: bool) -> Path:
         """Have `write` fill a scratch folder, then move its files in. Returns where they went.
 
-        Only a `finished` run may replace another; otherwise both are kept, side by side.
+        One that is not `finished` replaces only an unfinished stage of itself. Any other run is
+        kept, and this one goes beside it.
         """
         folder = self.folder
-        if self._replacing and not finished:
+        if not finished and (self._replacing or _status(folder) == "finished"):
             folder = fresh_folder(self.folder)
             notify(f"The run in {self.folder} was left as it is; this one is in {folder}.")
         folder.mkdir(parents=True, exist_ok=True)
@@ -123,15 +140,12 @@ class Destination:
             self._take_over_checkpoints()
         return folder
 
-    @property
-    def _live_log(self) -> Path:
-        return (self.checkpoints.folder if self._replacing else self.folder) / LOG
-
     def _take_over_checkpoints(self) -> None:
         """The newest moves last, so that a crash on the way still resumes from it."""
         for path in self._own.files():
             path.unlink()
-        self._live_log.unlink(missing_ok=True)
+        (self.logs / LOG).unlink(missing_ok=True)
+        logbook.move_events(self.logs, self.folder)
         for path in self.checkpoints.files():
             path.replace(self._own.folder / path.name)
         self._replacing = False
@@ -173,18 +187,20 @@ def _is_ours_or_empty(folder: Path) -> bool:
     return all(path.name.startswith(".") or (path == saved and saved.is_dir()) for path in entries)
 
 
-def _locked(folder: Path) -> filelock.BaseFileLock:
-    """The system holds the lock, not the file, so it goes with a process that is killed."""
-    lock = filelock.FileLock(folder / LOCK, thread_local=False)
+def _status(folder: Path) -> str | None:
+    """Say how the training of the folder's run ended, if there is a run."""
     try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(
-            f"Another training is using {folder}; wait for it to end, or choose another --out."
-        ) from None
-    except NotImplementedError:
-        notify(f"The file system of {folder} has no locks; start no other training there.")
-    return lock
+        return json.loads((folder / METRICS).read_bytes())["status"] if is_run(folder) else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _latest_training(first: Path) -> Path | None:
+    """Pass over the best weights that an unfinished training has left beside its own folder."""
+    for folder in reversed(numbered_folders(first)):
+        if _status(folder) in (None, "finished") or (folder / CHECKPOINTS).is_dir():
+            return folder
+    return None
 
 
 def _swap_in(folder: Path, staged: Path) -> None:

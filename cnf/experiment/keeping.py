@@ -59,5 +59,5 @@ class Records:
         self._logged = len(trainer.log)
         self._destination.show_log(logbook.as_csv(trainer.log))
         if self._config.tensorboard:
-            self._events = self._events or logbook.Events(self._destination.folder)
+            self._events = self._events or logbook.Events(self._destination.logs)
             self._events.update(trainer.log)

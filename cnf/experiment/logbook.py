@@ -4,6 +4,7 @@ import csv
 import io
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,24 @@ def require_tensorboard() -> None:
 
 
 def clear_events(run: Path) -> None:
-    for path in (run / EVENTS).glob(f"events.out.tfevents.*{_OURS}"):
+    for path in _event_files(run):
         path.unlink()
+    with suppress(OSError):
+        (run / EVENTS).rmdir()
+
+
+def move_events(source: Path, run: Path) -> None:
+    """Put the events of `source`, if it has any, in the place of the run's."""
+    if files := _event_files(source):
+        clear_events(run)
+        (run / EVENTS).mkdir(exist_ok=True)
+        for path in files:
+            path.replace(run / EVENTS / path.name)
+        clear_events(source)
+
+
+def _event_files(run: Path) -> list[Path]:
+    return list((run / EVENTS).glob(f"events.out.tfevents.*{_OURS}"))
 
 
 class Events:

@@ -4,14 +4,14 @@ import itertools
 from pathlib import Path
 
 
-def latest_folder(first: Path) -> Path | None:
-    """Return the last of first, first-2, first-3, ... that there is."""
+def numbered_folders(first: Path) -> list[Path]:
+    """Return those of first, first-2, first-3, ... that there are, in that order."""
     numbered = {1: first} if first.is_dir() else {}
     for path in first.parent.glob("*-*"):
         name, _, number = path.name.rpartition("-")
         if name == first.name and number.isdecimal() and path.is_dir():
             numbered[int(number)] = path
-    return numbered[max(numbered)] if numbered else None
+    return [numbered[number] for number in sorted(numbered)]
 
 
 def fresh_folder(wanted: Path) -> Path:

@@ -8,9 +8,10 @@ from typing import Any, NoReturn, Self
 
 
 class StopRequest:
-    """Once polled, it only notes a first signal. A second one acts at once, as it would outside.
+    """Once polled, it only notes a signal. Ctrl-C after that acts at once, as it would outside.
 
-    Only the main thread gets signals, so in any other this does nothing.
+    A second SIGTERM is no sign of impatience: a scheduler sends one to every process, and
+    `torchrun` passes on its own. Only the main thread gets signals, so in others this does nothing.
     """
 
     def __init__(self) -> None:
@@ -52,4 +53,5 @@ class StopRequest:
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self._received = number
-        self.release()
+        if signal.SIGINT in self._handlers:
+            signal.signal(signal.SIGINT, self._handlers[signal.SIGINT])

@@ -1,14 +1,15 @@
 """`cnf.train`: from a config to a run folder."""
 
+import math
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import torch
 
 from cnf.calculus.gradients import outside_inference_mode
-from cnf.errors import TrainingError, notify
+from cnf.errors import InputError, TrainingError, notify
 from cnf.experiment import checkpoints, logbook, processes, recording
 from cnf.experiment.budget import Budget
 from cnf.experiment.config import Config
@@ -65,7 +66,7 @@ def run_training(
         destination = scope.enter_context(
             Destination(out, name, overwrite=overwrite, resume=resume)
         )
-        return destination.folder, destination.checkpoints.read() if resume else None
+        return destination.folder, destination.last_checkpoint() if resume else None
 
     with outside_inference_mode(), torch.enable_grad(), ExitStack() as scope:
         folder, saved = processes.from_leader(team, claim)
@@ -83,21 +84,18 @@ def run_training(
 def _lead(job: Job, team: Team, stop: StopRequest, destination: Destination) -> Run:
     """Train as the only process, or as the first, which does all the writing."""
     trainer = job.trainer
-    # The last file that a training writes.
-    drawn = destination.holds_own_run and (destination.folder / TRAINING_FIGURE).exists()
-    earlier = job.open_run(destination.folder) if trainer.finished and drawn else None
-    if earlier is not None and earlier.metrics["steps"] != trainer.step:
-        earlier = None
-    with Records(destination, job.config.train, job.recipe, trainer.step) as records, stop:
-        with progress_bar("Training") as report:
+    records = Records(destination, job.config.train, job.recipe, trainer.step)
+    with stop:
+        with records, progress_bar("Training") as report:
             status = trainer.fit(report, records, stop.poll)
 
         def conclude() -> Run:
+            earlier = _already_saved(job, destination) if status == "finished" else None
             if earlier is None:
                 return _conclude(job, status, stop, destination, records.saved_step)
             notify(
-                f"The run in {destination.folder} had finished already; to train on, "
-                f"raise train.{'patience' if trainer.stalled else 'steps or train.seconds'}."
+                f"The run in {destination.folder} had finished already; "
+                f"to train on, raise train.{_limit_reached(trainer)}."
             )
             return earlier
 
@@ -112,6 +110,23 @@ def _follow(job: Job, team: Team, stop: StopRequest) -> Run:
             return processes.receive_run(team, job.open_run)
     except KeyboardInterrupt as interrupt:
         stop.honour(interrupt)
+
+
+def _already_saved(job: Job, destination: Destination) -> Run | None:
+    """Return the folder's run, if it is whole and this finished training has added no step."""
+    folder = destination.folder
+    if destination.holds_own_run and (folder / TRAINING_FIGURE).exists():  # the last file written
+        with suppress(InputError):  # A damaged run is written again.
+            run = job.open_run(folder)
+            if (run.metrics["status"], run.metrics["steps"]) == ("finished", job.trainer.step):
+                return run
+    return None
+
+
+def _limit_reached(trainer: Trainer) -> str:
+    if trainer.stalled:
+        return "patience"
+    return "steps" if trainer.step >= (trainer.budget.steps or math.inf) else "seconds"
 
 
 def _conclude(

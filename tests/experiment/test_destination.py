@@ -1,11 +1,14 @@
+import errno
 import json
+import os
 from pathlib import Path
 
 import pytest
 
-from cnf.errors import InputError
-from cnf.experiment.destination import LOCK, Destination
+from cnf.errors import InputError, Notice
+from cnf.experiment.destination import Destination
 from cnf.experiment.folder import KIND
+from cnf.experiment.locking import LOCK
 
 
 def writer(mark):
@@ -61,6 +64,25 @@ def test_resuming_without_a_name_takes_the_latest_folder():
         Path("runs", name).mkdir(parents=True)
     with Destination(None, "toy", overwrite=False, resume=True) as destination:
         assert destination.folder == Path("runs/toy-10")
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_takes_a_run(monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    with pytest.warns(Notice, match="has no locks"):
+        assert publish("out", "new") == Path("out")
+
+
+def test_only_a_lock_that_can_outlive_its_process_is_offered_for_deleting():
+    with Destination("out", "toy", overwrite=False):
+        with pytest.raises(InputError, match=r"choose another --out\.$"):
+            publish("out", "new")
+        Path("out", LOCK).write_text("1234")
+        with pytest.raises(InputError, match=r"If it was killed, delete .*training\.lock"):
+            publish("out", "new")
 
 
 def test_another_programs_checkpoints_do_not_make_a_folder_ours():

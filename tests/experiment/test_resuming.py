@@ -137,6 +137,17 @@ def test_sigterm_saves_first_and_then_does_what_it_would_have(quick, capsys):
     assert heard == [8]
 
 
+def test_sigterm_from_both_a_scheduler_and_a_launcher_still_saves_first(quick):
+    heard = []
+    signal.signal(signal.SIGTERM, lambda *_: heard.append(Path("out/run.json").exists()))
+    with (
+        in_step(5, lambda: [signal.raise_signal(signal.SIGTERM) for _ in range(2)]),
+        pytest.raises(KeyboardInterrupt, match="from step 5"),
+    ):
+        cnf.train(quick(), "out")
+    assert heard == [True]
+
+
 def test_a_second_ctrl_c_does_not_wait_for_the_step(quick):
     with (
         in_step(5, lambda: (ctrl_c(), ctrl_c())),
@@ -196,6 +207,40 @@ def test_a_finished_run_is_left_as_it_is_until_its_budget_grows(quick, capsys):
     assert (longer.folder, longer.metrics["steps"]) == (first.folder, 40)
     pd.testing.assert_frame_equal(longer.history[: len(first.history)], first.history)
     assert longer.history.validation_loss.min() < first.history.validation_loss.min()
+
+
+def test_a_finished_run_outlasts_an_interrupted_extension(quick):
+    folder, longer = cnf.train(quick()).folder, quick(train={"steps": 40})
+    (folder / "training.png").write_text("drawn")
+    before = {path: path.read_bytes() for path in folder.glob("*.*") if path.name != "log.csv"}
+    with pytest.warns(Notice, match="left as it is"):
+        interrupt(longer, None, 5, resume=True)
+    assert before.items() <= contents(folder).items()
+    assert cnf.Run.open(f"{folder}-2").metrics["steps"] == 17
+    run = cnf.train(longer, resume=True)
+    assert (run.folder, run.metrics["steps"]) == (folder, 40)
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "limit"),
+    [({}, {"steps": 5}, "steps"), ({"seconds": 1e-9}, {"seconds": 1e-9, "steps": 99}, "seconds")],
+)
+def test_a_budget_that_allows_no_more_steps_leaves_the_run_and_is_named(quick, first, then, limit):
+    cnf.train(quick(train=first), "out")
+    Path("out/training.png").write_text("drawn")
+    before = {path: path.read_bytes() for path in Path("out").glob("*.*")}
+    with pytest.warns(Notice, match=rf"had finished already; .* raise train\.{limit}\.$"):
+        cnf.train(quick(train=then), "out", resume=True)
+    assert before.items() <= contents("out").items()
+
+
+def test_resuming_writes_a_damaged_run_again(quick):
+    weights = cnf.train(quick(), "out").folder / "weights.safetensors"
+    Path("out/training.png").write_text("drawn")
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[:100])
+    cnf.train(quick(), "out", resume=True)
+    assert weights.read_bytes() == whole
 
 
 def test_the_seconds_of_earlier_sittings_count(quick):
@@ -264,7 +309,8 @@ def test_a_run_stays_whole_until_its_replacement_has_finished(quick):
     with pytest.warns(Notice, match="left as it is"):
         interrupt(quick(seed=1), "out", 5, overwrite=True)
     assert before.items() <= contents("out").items()
-    cnf.train(quick(seed=1), "out", resume=True)
+    with pytest.warns(Notice, match="will replace the run in out; .*replacement"):
+        cnf.train(quick(seed=1), "out", resume=True)
     cnf.train(quick(seed=1), "alone")
     assert_same_runs("out", "alone")
     assert len(os.listdir("out/checkpoints")) == 2
@@ -297,6 +343,23 @@ def test_tensorboard_gets_each_row_of_the_log_once(quick):
     events = reader.EventAccumulator("out/tensorboard").Reload().Scalars("validation_loss")
     assert [event.step for event in events] == log.step.tolist()
     assert [event.value for event in events] == pytest.approx(log.validation_loss.tolist())
+
+
+def test_a_runs_events_stay_until_its_replacement_has_finished(quick):
+    pytest.importorskip("tensorboard")
+    watched = {"train": {"tensorboard": True}}
+    cnf.train(quick(**watched), "out")
+    old = contents("out/tensorboard")
+
+    def look():
+        assert contents("out/tensorboard") == old
+
+    with in_step(5, look):
+        cnf.train(quick(seed=1, **watched), "out", overwrite=True)
+    new = contents("out/tensorboard")
+    assert len(old) == len(new) == 1
+    assert old.keys() != new.keys()
+    assert len(os.listdir("out/checkpoints")) == 2
 
 
 def test_tensorboard_without_its_extra_is_refused_at_once(quick, monkeypatch):

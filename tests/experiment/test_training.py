@@ -230,10 +230,13 @@ def test_a_solver_that_always_fails_leaves_no_run(quick):
     assert not Path("out").exists()
 
 
-def test_a_training_that_diverges_before_any_gain_leaves_the_folder_free(quick, monkeypatch):
+@pytest.mark.parametrize("events", [False, True])
+def test_a_training_that_diverges_before_any_gain_frees_the_folder(quick, monkeypatch, events):
+    if events:
+        pytest.importorskip("tensorboard")
     tamper_with_loss(monkeypatch, lambda step, loss: -loss if step <= 3 else loss * math.nan)
     with pytest.raises(TrainingError, match="nothing had been learnt"):
-        cnf.train(quick(train={"steps": 100}), "out")
+        cnf.train(quick(train={"steps": 100, "tensorboard": events}), "out")
     assert not Path("out").exists()
 
 
