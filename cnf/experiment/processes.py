@@ -52,12 +52,14 @@ def from_leader(team: Team, decide: Callable[[], _Result]) -> _Result:
     if team.size == 1:
         return decide()
     outcome: list[Any] = [None, None]
+    failure: BaseException | None = None
     if team.leads:
         try:
             outcome[0] = decide()
         except (InputError, TrainingError, OSError, KeyboardInterrupt) as error:
-            outcome[1] = error
-    failure = outcome[1]
+            failure = outcome[1] = error
+        except Exception as error:  # which may not survive pickling
+            failure, outcome[1] = error, TrainingError(f"Process 0 failed with {error!r}.")
     distributed.broadcast_object_list(outcome, src=0)
     if outcome[1] is not None:
         raise failure or outcome[1]

@@ -92,6 +92,12 @@ def test_both_processes_hear_of_a_refusal(seen):
     assert all("already holds a run" in each["refusal"] for each in seen)
 
 
+def test_no_process_waits_for_a_leader_that_has_failed(seen):
+    (own, _), (told, message) = (each["leader's failure"] for each in seen)
+    assert (own, told) == ("ZeroDivisionError", "TrainingError")
+    assert "Process 0 failed with ZeroDivisionError" in message
+
+
 def test_a_signal_to_one_process_stops_both_and_the_command_resumes(folder, seen):
     assert all(each["interrupt"].startswith("Interrupted at step 25;") for each in seen)
     printed = (folder / "printed.txt").read_text()

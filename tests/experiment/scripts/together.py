@@ -9,7 +9,7 @@ import torch
 
 import cnf
 from cnf import cli
-from cnf.errors import InputError
+from cnf.errors import InputError, TrainingError
 from cnf.experiment import processes, training
 from cnf.experiment.budget import Budget
 from cnf.experiment.config_file import load_config
@@ -102,6 +102,13 @@ def refused():
         return str(error)
 
 
+def after_the_leader_fails(team):
+    try:
+        processes.from_leader(team, lambda: 1 / 0)
+    except (ZeroDivisionError, TrainingError) as error:
+        return type(error).__name__, str(error)
+
+
 def main():
     training.draw_figures = lambda run: []
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -113,6 +120,7 @@ def main():
         "failure": after_one_process_fails(team),
         "run": [str(run.folder), run.flow.state_dict()],
         "refusal": refused(),
+        "leader's failure": after_the_leader_fails(team),
         "interrupt": interrupted(team),
     }
     torch.save(seen, f"{team.rank}.pt")
