@@ -1,33 +1,62 @@
-"""The least memory that training needs, as far as a config alone tells."""
+"""The least memory that training needs, so that what can never fit is refused at once."""
 
 from itertools import pairwise
 
+from cnf.data.columns import Columns
 from cnf.data.memory import require_memory
-from cnf.experiment.config import Config
+from cnf.experiment.config import Config, ModelConfig
 
 _COPIES_OF_WEIGHTS = 6  # with their gradient, two moments, their average and the best so far
 _COPIES_OF_LAYERS = 4  # a layer's input, value and slope, and a gradient
 
 
 def require_room_to_train(config: Config) -> None:
-    model, train, size = config.model, config.train, 4 if config.dtype == "float32" else 8
-    dim = model.dim or 1
-    weights = sum(a * b for a, b in pairwise([dim, *model.hidden, dim]))
-    weights = model.blocks * (weights + model.affine * model.time_degree * dim**2)
-    on_host = not config.device.startswith("cuda")
-    require_memory(
-        weights * size * (_COPIES_OF_WEIGHTS if on_host else 1),
-        f"A model of {weights:,} weights",
-        "lower model.hidden, model.blocks or model.dim",
-    )
-    if on_host and config.data is None:  # a table's batches are no larger than the table
-        require_memory(
-            train.batch_size * (dim + sum(model.hidden)) * size * _COPIES_OF_LAYERS,
-            f"A batch of {train.batch_size:,} samples",
-            "lower train.batch_size",
-        )
+    """Judge by the config alone, before any table is read."""
+    dim, train = config.model.dim or 1, config.train
+    _require_room_for_weights(config, dim, 0, "lower model.hidden, model.blocks or model.dim")
+    if config.data is None and _on_host(config):
+        _require_room_for_batch(config, dim, train.batch_size)
         require_memory(
             train.evaluation_samples * dim * 8,
             f"Evaluating {train.evaluation_samples:,} samples",
             "lower train.evaluation_samples",
         )
+
+
+def require_room_for_table(config: Config, columns: Columns, rows: int) -> None:
+    """Judge again, once the training rows and their width are known."""
+    dim = len(columns.names)
+    remedy = "lower model.hidden or model.blocks, or use fewer columns or categories"
+    _require_room_for_weights(config, dim, columns.context_dim, remedy)
+    if _on_host(config):
+        _require_room_for_batch(config, dim, min(config.train.batch_size, rows))
+
+
+def count_weights(model: ModelConfig, dim: int, context_dim: int) -> int:
+    """Count the entries of the blocks' matrices."""
+    degree = 0 if model.time == "none" else model.time_degree
+    layers = sum(a * b for a, b in pairwise([dim, *model.hidden, dim]))
+    conditioning = (degree + context_dim) * sum(model.hidden) * (2 if model.time == "gate" else 1)
+    return model.blocks * (layers + conditioning + model.affine * (1 + degree) * dim**2)
+
+
+def _require_room_for_weights(config: Config, dim: int, context_dim: int, remedy: str) -> None:
+    weights = count_weights(config.model, dim, context_dim)
+    copies = _COPIES_OF_WEIGHTS if _on_host(config) else 1
+    require_memory(weights * copies * _itemsize(config), f"A model of {weights:,} weights", remedy)
+
+
+def _require_room_for_batch(config: Config, dim: int, batch: int) -> None:
+    require_memory(
+        batch * (dim + sum(config.model.hidden)) * _COPIES_OF_LAYERS * _itemsize(config),
+        f"A batch of {batch:,} samples",
+        "lower train.batch_size",
+    )
+
+
+def _on_host(config: Config) -> bool:
+    return not config.device.startswith("cuda")
+
+
+def _itemsize(config: Config) -> int:
+    return 4 if config.dtype == "float32" else 8

@@ -13,6 +13,7 @@ from cnf.experiment.compiling import compiling_pays, validation_is_fused
 from cnf.experiment.config import Config
 from cnf.experiment.descent import Descent
 from cnf.experiment.equation_task import EquationTask
+from cnf.experiment.footprint import require_room_for_table
 from cnf.experiment.loop import Trainer
 from cnf.experiment.model import Model, initial_model
 from cnf.experiment.optimizers import Adam, Optimizer
@@ -42,6 +43,8 @@ class Job:
 def prepare(config: Config, budget: Budget, team: Team, folder: Path, saved: State | None) -> Job:
     """Fill in what `config` leaves open, and refuse a checkpoint that was made with another."""
     task: Task = EquationTask(config) if config.data is None else TableTask(config, config.data)
+    if isinstance(task, TableTask):
+        require_room_for_table(config, task.columns, task.facts["training_rows"])
     budget.steps, budget.seconds = config.train.steps, config.train.seconds
     given = recipe.recipe_of(config, task)
     if change := recipe.difference(processes.from_leader(team, lambda: given), given):

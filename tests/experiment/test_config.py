@@ -194,7 +194,7 @@ def test_an_alias_stands_for_its_anchor(load):
     [
         (
             TOY + "model: {hidden: [8000, 8000]}",
-            "64,016,000 weights .* 1.00 GB; lower model.hidden",
+            "64,048,000 weights .* 1.00 GB; lower model.hidden",
         ),
         (QUARTIC + "train: {batch_size: 1e9}", "lower train.batch_size"),
         (QUARTIC + "train: {evaluation_samples: 1e9}", "lower train.evaluation_samples"),
