@@ -38,11 +38,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def listing(items: Iterable[object], limit: int = 12) -> str:
-    """Join items for a message, cutting a long list short."""
+def listing(items: Iterable[object], limit: int = 12, total: int | None = None) -> str:
+    """Join items for a message, cutting a long list short. They may be the first of `total`."""
     words = [str(item) for item in items]
-    rest = f" and {len(words) - limit:,} more" if len(words) > limit else ""
-    return ", ".join(words[:limit]) + rest
+    more = (len(words) if total is None else total) - len(words[:limit])
+    return ", ".join(words[:limit]) + (f" and {more:,} more" if more else "")
 
 
 def quoted(value: object, limit: int = 60) -> str:

@@ -2,7 +2,9 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
@@ -40,8 +42,23 @@ def is_number(cell: str) -> bool:
     return any(pattern.fullmatch(cell) for pattern in _NUMBER.values())
 
 
+def is_accounting_negative(cell: str) -> bool:
+    """Whether a number is written as (1.5) or 1.5-."""
+    return cell.rstrip().endswith((")", "-")) and is_number(cell.strip("()- "))
+
+
 def is_missing(cell: str) -> bool:
     return tidy(cell).casefold() in _MISSING
+
+
+def lead_of_numbers(cells: list[str]) -> int:
+    """Return how many more cells are numbers than are text. A missing value is neither."""
+    if "_" not in "".join(cells):
+        with suppress(ValueError):
+            if np.isfinite(np.array([cell.replace(",", ".") for cell in cells], np.float64)).all():
+                return len(cells)
+    present = ((cell, count) for cell, count in Counter(cells).items() if not is_missing(cell))
+    return sum(count if is_number(cell) else -count for cell, count in present)
 
 
 def as_text(values: list[str] | pd.Series) -> list[str]:

@@ -146,9 +146,11 @@ class Columns(BaseModel):
         if table.has_header:
             return table.names
         used = [name for name in self.source if name in self.names + self.context_names]
-        for layout in (self.source, used, self.context_names):
-            if len(layout) == len(table.names):
-                return layout
+        # An empty first column may be one of the run's, which must not shift the others.
+        for skipped in (len(table.margin), 0):
+            for layout in (self.source, used, self.context_names):
+                if len(layout) == skipped + len(table.names):
+                    return layout[skipped:]
         raise InputError(
             f"{table.source} has {counted(len(table.names), 'column')} without names, and the run "
             f"needs {len(used)}; give it {listing(map(quoted, used))} in this order, or a header."
@@ -162,6 +164,11 @@ class Columns(BaseModel):
         names = self.names_in(table)
         if not table.has_header and name in names:
             return names.index(name)
+        if not table.has_header and table.margin:
+            raise InputError(
+                f"{table.source} begins with an empty column and lacks {quoted(name)}, which the "
+                "run needs; fill it in, or give the table a header."
+            )
         # A column that training knew by another name must never stand in by its letter case.
         others = {label(other) for other in self.source} - {label(name)}
         if all(label(names[index]) in others for index in find_label(name, names)):

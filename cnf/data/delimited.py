@@ -29,15 +29,16 @@ def parse_delimited(
     """Return a table of the exact text of each cell. `watch` hears how many have been read."""
     records, separator = _records(iter(lines), name, form)
     layout = Layout(records, name, form.header, "line")
-    if layout.names is None and form.header is None and form.separator is None:
-        _refuse_pairs(layout, name, separator)
     cells, used = _rectangle(layout, name, watch)
     table = Table(
         name,
         cells,
         names=None if layout.names is None else (layout.names + [""] * layout.width)[used],
         decimal=None if form.decimal is None else decimal_named(form.decimal),
+        margin=used.start,
     )
+    if (layout.width, separator) == (2, ",") and form.header is form.separator is None:
+        _refuse_pairs(table)
     refuse_totals(table)
     return table
 
@@ -53,11 +54,14 @@ def _records(lines: Iterator[str], name: str, form: TableFormat) -> tuple[Iterat
     return split_records(chain(head, lines), separator, name, form.skip_lines + 1), separator
 
 
-def _refuse_pairs(layout: Layout, name: str, separator: str) -> None:
-    rows = layout.first_rows
-    if layout.width == 2 and all(re.fullmatch(r"-?\d+,\d+", separator.join(r.cells)) for r in rows):
+def _refuse_pairs(table: Table) -> None:
+    def rows() -> Iterator[str]:
+        for part in table.parts():
+            yield from map(",".join, zip(*map(part.text, range(len(table.names))), strict=True))
+
+    if not table.has_header and all(re.fullmatch(r"-?\d+,\d+", row) for row in rows()):
         raise InputError(
-            f"{name}, line {rows[0].line}: {quoted(','.join(rows[0].cells))} could be two numbers "
+            f"{table.source}, {table.row_name(0)}: {quoted(next(rows()))} could be two numbers "
             f"or one with a decimal comma; set {setting('separator')}, to comma or semicolon."
         )
 

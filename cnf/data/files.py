@@ -37,6 +37,11 @@ _BYTE_ORDER_MARKS = {
 }
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """Expand a home folder. Unlike `Path.expanduser`, leave a name such as ~draft.csv alone."""
+    return Path(os.path.expanduser(path))
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[IO[bytes]]:
     """Yield a file's content, decompressed and seekable, even if it is a pipe."""

@@ -35,10 +35,10 @@ class Layout:
         start = self._header_index(body)
         if start is None:
             found, titles = _commented_header(comments, body[0], self.width, header), []
-            self.first_rows = body
+            self._first_rows = body
         else:
-            found, titles, self.first_rows = body[start], body[:start], body[start + 1 :]
-        if not self.first_rows:
+            found, titles, self._first_rows = body[start], body[:start], body[start + 1 :]
+        if not self._first_rows:
             raise InputError(f"{name} has a header but no rows; add them, or check the export.")
         self.names = None if found is None else found.cells
         self._numbered = found if start is not None and self._is_numbered(body[start:]) else None
@@ -54,7 +54,7 @@ class Layout:
 
     def rows(self) -> Iterator[Record]:
         """Yield every row, once, and then announce what was skipped or guessed."""
-        yield from self.first_rows
+        yield from self._first_rows
         for record in self._rest:
             if _is_comment(record, self.width):
                 self._skipped.append(record.line)
@@ -67,7 +67,7 @@ class Layout:
             line = self._numbered.line
             notify(f"{name}: took {unit} {line} for a header that numbers the columns.")
         if self._stated is None and self.names is None:
-            line = self.first_rows[0].line
+            line = self._first_rows[0].line
             notify(f"{name} has no header, so {unit} {line} was read as its first row.")
 
     def _header_index(self, records: list[Record]) -> int | None:

@@ -4,7 +4,6 @@ import os
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import pandas as pd
 
 from cnf.data.delimited import parse_delimited
 from cnf.data.dialect import TableFormat, setting
-from cnf.data.files import first_bytes, opened, read_lines
+from cnf.data.files import expanded, first_bytes, opened, read_lines
 from cnf.data.memory import require_memory
 from cnf.data.parquet import read_parquet
 from cnf.data.storage import FrameCells
@@ -38,7 +37,7 @@ def read_table(source: Any, form: TableFormat | None = None, *, bytes_per_cell: 
     if isinstance(source, Table):
         return source
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
+        path = expanded(source)
         with opened(path) as file:
             reader = _FileReader(str(path), form or TableFormat(), bytes_per_cell)
             return reader.read(file, path.stat().st_size)
@@ -71,7 +70,7 @@ class _FileReader:
             require_memory(size, name, _SMALLER)
             return _read_numpy(file, name)
         if start.startswith(b"PAR1\x15"):
-            return _from_frame(read_parquet(file, name, lambda n: self._require(n, 4)), name)
+            return read_parquet(file, name, self._require)
         for magic, kind in _UNREAD_FORMATS.items():
             if start.startswith(magic):
                 raise InputError(
@@ -113,8 +112,8 @@ class _FileReader:
             "CSV or .xlsx."
         )
 
-    def _require(self, cells: float, own_bytes: int = 0) -> None:
-        require_memory(cells * (self.bytes_per_cell + own_bytes), self.name, _SMALLER)
+    def _require(self, cells: float) -> None:
+        require_memory(cells * self.bytes_per_cell, self.name, _SMALLER)
 
 
 def _read_numpy(file: IO[bytes], name: str) -> Table:

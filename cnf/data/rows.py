@@ -9,15 +9,20 @@ from cnf.data.table import Table
 from cnf.errors import InputError, counted, listing, notify, quoted
 
 
-def without_missing(table: Table, columns: Sequence[int]) -> tuple[Table, np.ndarray]:
-    """Return the rows that have a value in each of `columns`, with their positions."""
+def without_missing(
+    table: Table, columns: Sequence[int], numeric: Sequence[int] | None = None
+) -> tuple[Table, np.ndarray]:
+    """Return the rows that have a value in each of `columns`, with their positions.
+
+    A run says which of them are `numeric`, since a few rows may suggest otherwise.
+    """
     incomplete, counts = np.zeros(len(table), bool), []
     for column in columns:
-        missing = table.missing(column)
+        missing = table.missing(column, None if numeric is None else column not in numeric)
         if missing.all():
             raise InputError(
                 f"{table.source}: column {quoted(table.names[column])} has no value in any row; "
-                "fill it in, or list it in data.drop."
+                + ("fill it in, or list it in data.drop." if numeric is None else "fill it in.")
             )
         if missing.any():
             counts.append(f"{missing.sum():,} in {quoted(table.names[column])}")
@@ -25,7 +30,7 @@ def without_missing(table: Table, columns: Sequence[int]) -> tuple[Table, np.nda
     if incomplete.all():
         raise InputError(
             f"Every row of {table.source} has a missing value ({listing(counts)}); "
-            "list the emptiest columns in data.drop."
+            + ("list the emptiest columns in data.drop." if numeric is None else "fill them in.")
         )
     if counts:
         left_out = np.flatnonzero(incomplete)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cnf.data.cells import label
+from cnf.data.cells import find_label, is_accounting_negative, label
 from cnf.data.columns import CategoricalContext, Columns, ModelledColumn, NumericContext
 from cnf.data.table import Table
 from cnf.errors import InputError, listing, notify, quoted
@@ -24,6 +24,7 @@ def find_roles(
     table: Table, drop: Sequence[str] = (), context: Sequence[str] = ()
 ) -> tuple[list[int], list[int]]:
     """Return the positions of the modelled columns, and of the context columns."""
+    drop = [n for n in drop if find_label(n, table.names) or not find_label(n, table.margin)]
     dropped = {table.index(name, "data.drop names") for name in drop}
     given = list(dict.fromkeys(table.index(name, "data.context names") for name in context))
     if both := dropped.intersection(given):
@@ -124,6 +125,8 @@ def _modelled_column(table: Table, index: int, bounds: Bounds) -> tuple[Modelled
     table.index(name, "is modelled")  # later tables could not tell two of a name apart
     if table.is_text(index) and np.isnan(table.take(slice(_ROWS_AT_ONCE)).parsed(index)).all():
         row = int(np.argmin(table.take(slice(_ROWS_AT_ONCE)).missing(index)))
+        if is_accounting_negative(table.cell(row, index)):
+            raise InputError(table.bad_cell(row, index) + ".")
         remedy = (
             "list the column in data.drop or data.context"
             if categories(table, index)

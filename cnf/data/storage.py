@@ -1,14 +1,28 @@
-"""Where a table's cells are kept: typed, in a data frame, or as the exact text of a file."""
+"""Where a table's cells are kept: in a data frame, or block by block in a scratch file."""
 
 import tempfile
 import weakref
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 import pandas as pd
 
 BLOCK_ROWS = 1024
 _MOST_BYTES_IN_MEMORY = 2**22
+
+
+class Cells(Protocol):
+    width: int
+    header_was_sought: bool
+
+    @property
+    def rows(self) -> int: ...
+
+    def read(self, column: int, start: int, stop: int) -> list[str] | pd.Series: ...
+
+    def row_name(self, row: int) -> str: ...
 
 
 class FrameCells:
@@ -26,24 +40,48 @@ class FrameCells:
         return f"row {row + 1 if self._numbers is None else self._numbers[row]}"
 
 
-class TextCells:
-    """Blocks of rows, column by column, in a scratch file once they outgrow a few megabytes."""
+class Blocks:
+    """Blocks of rows, each in pieces of bytes, which go to disk once they outgrow a few MB."""
 
-    header_was_sought = True
-
-    def __init__(self, width: int) -> None:
-        self.rows, self.width = 0, width
-        self._kept = range(1, width + 1)  # the line numbers come first
+    def __init__(self) -> None:
+        self.rows = 0
+        self._first_rows: list[int] = []
         self._offsets: list[np.ndarray] = []
         self._file = tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
-    def append(self, lines: Sequence[int], columns: Sequence[Sequence[str]]) -> None:
-        """Add `BLOCK_ROWS` rows, or the last few. No cell holds a null character."""
-        pieces = ["\0".join(cells).encode() for cells in (map(str, lines), *columns)]
+    def append(self, rows: int, pieces: Sequence[bytes]) -> None:
         self._offsets.append(np.cumsum([self._file.seek(0, 2), *map(len, pieces)]))
         self._file.write(b"".join(pieces))
-        self.rows += len(lines)
+        self._first_rows.append(self.rows)
+        self.rows += rows
+
+    def read(self, piece: int, start: int, stop: int) -> tuple[list[bytes], slice]:
+        """Return a piece of each block that these rows touch, and their place among its rows."""
+        first, found = bisect_right(self._first_rows, start) - 1, []
+        for offsets in self._offsets[first : bisect_left(self._first_rows, stop)]:
+            self._file.seek(offsets[piece])
+            found.append(self._file.read(offsets[piece + 1] - offsets[piece]))
+        return found, slice(start - self._first_rows[first], stop - self._first_rows[first])
+
+
+class TextCells:
+    """The exact text of a file's cells."""
+
+    header_was_sought = True
+
+    def __init__(self, width: int) -> None:
+        self.width, self._blocks = width, Blocks()
+        self._kept = range(1, width + 1)  # the line numbers come first
+
+    @property
+    def rows(self) -> int:
+        return self._blocks.rows
+
+    def append(self, lines: Sequence[int], columns: Sequence[Sequence[str]]) -> None:
+        """Add a block of rows. No cell holds a null character."""
+        pieces = ["\0".join(cells).encode() for cells in (map(str, lines), *columns)]
+        self._blocks.append(len(lines), pieces)
 
     def keep_columns(self, start: int, stop: int) -> None:
         self._kept, self.width = self._kept[start:stop], stop - start
@@ -55,8 +93,5 @@ class TextCells:
         return f"line {self._read(0, row, row + 1)[0]}"
 
     def _read(self, piece: int, start: int, stop: int) -> list[str]:
-        first, cells = start // BLOCK_ROWS, []
-        for offsets in self._offsets[first : -(-stop // BLOCK_ROWS)]:
-            self._file.seek(offsets[piece])
-            cells += self._file.read(offsets[piece + 1] - offsets[piece]).decode().split("\0")
-        return cells[start - first * BLOCK_ROWS : stop - first * BLOCK_ROWS]
+        pieces, wanted = self._blocks.read(piece, start, stop)
+        return b"\0".join(pieces).decode().split("\0")[wanted]

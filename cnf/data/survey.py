@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cnf.data.cells import is_number
 from cnf.data.grids import grid_width, is_discrete
 from cnf.data.selection import categories, first_dependent, is_identifier
 from cnf.data.table import Table
-from cnf.errors import InputError
+from cnf.errors import InputError, quoted
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,10 @@ def _role(table: Table, index: int, missing: np.ndarray) -> tuple[str | None, st
     if table.is_text(index):
         levels = categories(table, index)
         if levels is None:
-            return "drop", "too many different texts for categories"
+            cells = (cell for part in table.parts() for cell in part.text(index))
+            texts = (cell for cell in cells if cell and not is_number(cell))
+            example = quoted(next(texts, table.cell(0, index)), 30)
+            return "drop", f"too many different texts for categories, such as {example}"
         count = len(set(levels) - {""})
         return ("context", f"{count} categories") if count > 1 else ("drop", "constant")
     if 2 * missing.sum() > len(table):

@@ -11,28 +11,33 @@ import pandas as pd
 
 from cnf.data import cells as cell_text
 from cnf.data.dialect import SAMPLE_RECORDS, setting
-from cnf.data.storage import BLOCK_ROWS, FrameCells, TextCells
-from cnf.errors import InputError, quoted, suggestion
+from cnf.data.storage import BLOCK_ROWS, Cells
+from cnf.errors import InputError, listing, quoted, suggestion
 
 
 class Table:
     """Cells by position, with the column names and line numbers that messages need.
 
-    `names` is None for a table without a header. Work on a whole column goes part by part, so that
-    only its result grows with the table.
+    `names` is None for a table without a header. `margin` counts the empty columns that were left
+    out before the first, which still count when columns go by their place. Work on a whole column
+    goes part by part, so that only its result grows with the table.
     """
 
     def __init__(
         self,
         source: str,
-        cells: FrameCells | TextCells,
+        cells: Cells,
         *,
         names: list[str] | None,
         decimal: str | None = None,
+        margin: int = 0,
     ) -> None:
         self.source, self.has_header = source, names is not None
         self.headings = names or [""] * cells.width
-        self.names = [name.strip() or f"x{i + 1}" for i, name in enumerate(self.headings)]
+        names = [
+            name.strip() or f"x{i + 1}" for i, name in enumerate([""] * margin + self.headings)
+        ]
+        self.margin, self.names = names[:margin], names[margin:]
         self._cells, self._stated_decimal = cells, decimal
         self._rows: range | np.ndarray = range(cells.rows)
         self._decimals: dict[int, str] = {}
@@ -56,8 +61,7 @@ class Table:
         return self._cells.row_name(int(self._rows[row]))
 
     def row_names(self, rows: np.ndarray, limit: int = 5) -> str:
-        rest = f" and {len(rows) - limit:,} more" if len(rows) > limit else ""
-        return ", ".join(map(self.row_name, rows[:limit])) + rest
+        return listing(map(self.row_name, rows[:limit]), limit, len(rows))
 
     def place(self, row: int, column: int) -> str:
         return f"{self.source}, {self.row_name(row)}, column {quoted(self.names[column])}"
@@ -90,11 +94,12 @@ class Table:
     def cell(self, row: int, column: int) -> str:
         return self.take(slice(row, row + 1)).text(column)[0]
 
-    def missing(self, column: int) -> np.ndarray:
+    def missing(self, column: int, is_text: bool | None = None) -> np.ndarray:
         """Mark the cells without a value. Among text, NA or none is a category like any other."""
         if self._is_typed_number(column):
             return np.isnan(self.parsed(column))
-        lacks = (lambda cell: not cell.strip()) if self.is_text(column) else cell_text.is_missing
+        is_text = self.is_text(column) if is_text is None else is_text
+        lacks = (lambda cell: not cell.strip()) if is_text else cell_text.is_missing
         cells = (cell for part in self.parts() for cell in part.text(column))
         return np.fromiter(map(lacks, cells), bool, len(self))
 
@@ -104,14 +109,13 @@ class Table:
             return True
         if self._is_typed_number(column):
             return False
-        numbers = present = 0
+        lead, unread = 0, len(self)
         for part in self.parts():
-            cells = [cell for cell in part.text(column) if not cell_text.is_missing(cell)]
-            numbers += sum(map(cell_text.is_number, cells))
-            present += len(cells)
-            if present >= BLOCK_ROWS:
+            lead += cell_text.lead_of_numbers(part.text(column))
+            unread -= len(part)
+            if abs(lead) > unread:  # the rest cannot turn the vote
                 break
-        return 2 * numbers < present
+        return lead < 0
 
     def parsed(self, column: int) -> np.ndarray:
         """Return a column in float64, with NaN for each cell that is not a number."""
@@ -153,7 +157,7 @@ class Table:
             fault = f"{quoted(cell)} is too large, or has another decimal mark than its column"
         else:
             fault = f"{quoted(cell)} is not a number"
-            if cell.rstrip().endswith((")", "-")) and cell_text.is_number(cell.strip("()- ")):
+            if cell_text.is_accounting_negative(cell):
                 remedy = "if such numbers are negative, save them with a minus sign in front"
         if self._rows[row] == 0 and not others and self._cells.header_was_sought:
             if not self.has_header:

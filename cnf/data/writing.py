@@ -1,13 +1,15 @@
 """Writing results part by part, after the columns of the table that they belong to."""
 
+import bz2
 import csv
 import gzip
 import itertools
+import lzma
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -23,9 +25,18 @@ Values: TypeAlias = list[str] | np.ndarray | pd.Series
 
 _TYPED_FORMATS = {".xlsx": ("openpyxl", "excel"), ".parquet": ("pyarrow.parquet", "parquet")}
 _OTHER_FORMATS = {
-    *(".npy", ".npz", ".xls", ".xlsm", ".ods", ".json", ".h5", ".pt", ".feather"),
-    *(".zip", ".bz2", ".xz"),
+    ".npy",
+    ".npz",
+    ".xls",
+    ".xlsm",
+    ".ods",
+    ".json",
+    ".h5",
+    ".pt",
+    ".feather",
+    ".zip",
 }
+_COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
 def check_writable(path: Path, *, overwrite: bool, rows: int = 0) -> None:
@@ -76,7 +87,9 @@ def write_table(
         else:
             tabs = ".tsv" in map(str.lower, path.suffixes[-2:])
             separator = "\t" if tabs else ";" if decimal == "," else ","
-            _write_text(scratch, names, parts, separator, decimal, compress=suffix == ".gz")
+            opener = _COMPRESSED.get(suffix, open)
+            with opener(scratch, "wt", encoding="utf-8", newline="") as file:
+                _write_text(file, names, parts, separator, decimal)
         check_writable(path, overwrite=overwrite)  # it may have appeared during a long solve
 
 
@@ -121,19 +134,12 @@ def _exact_type(table: Table, column: int) -> str | None:
 
 
 def _write_text(
-    path: Path,
-    names: list[str],
-    parts: Iterable[Sequence[Values]],
-    separator: str,
-    decimal: str,
-    *,
-    compress: bool,
+    file: IO[str], names: list[str], parts: Iterable[Sequence[Values]], separator: str, decimal: str
 ) -> None:
-    with (gzip.open if compress else open)(path, "wt", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, delimiter=separator, lineterminator="\n")
-        writer.writerow(map(as_spreadsheet_text, names))
-        for columns in parts:
-            writer.writerows(zip(*(_cells(values, decimal) for values in columns), strict=True))
+    writer = csv.writer(file, delimiter=separator, lineterminator="\n")
+    writer.writerow(map(as_spreadsheet_text, names))
+    for columns in parts:
+        writer.writerows(zip(*(_cells(values, decimal) for values in columns), strict=True))
 
 
 def _cells(values: Values, decimal: str) -> Iterable[str]:

@@ -114,9 +114,11 @@ def sample(
 
 def _read(run: Run, path: Path, form: TableFormat, needed: list[str]) -> Table:
     table = read_table(path, form)
-    if form.missing == "drop":
-        return without_missing(table, run._manifest.columns.positions(table, needed))[0]
-    return table
+    if form.missing != "drop":
+        return table
+    columns = run._manifest.columns
+    numeric = columns.positions(table, [name for name in needed if name in columns.numeric_names])
+    return without_missing(table, columns.positions(table, needed), numeric)[0]
 
 
 def _headings(run: Run, table: Table) -> list[str]:

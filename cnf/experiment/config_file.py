@@ -10,7 +10,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from cnf.data.files import opened, read_lines
+from cnf.data.files import expanded, opened, read_lines
 from cnf.errors import InputError, quoted, suggestion
 from cnf.experiment.config import Config
 from cnf.experiment.footprint import require_room_to_train
@@ -38,7 +38,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     if isinstance(source, Mapping):
         name, raw, places = "the config", dict(source), {}
     elif isinstance(source, str | os.PathLike):
-        name, (raw, places) = str(source), _read(Path(source).expanduser())
+        name, (raw, places) = str(source), _read(expanded(source))
     else:
         raise InputError(
             f"A config is a path or a dict, not {type(source).__name__}; "
@@ -71,7 +71,7 @@ def dump_config(config: Config, folder: Path) -> str:
 
 def anchor_paths(raw: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Make the relative paths of a file in `folder` relative to the working folder."""
-    return _with_paths(raw, Config, lambda path: str(folder / path.expanduser()))
+    return _with_paths(raw, Config, lambda path: str(folder / expanded(path)))
 
 
 def _with_paths(raw: Any, section: type[Section], change: Callable[[Path], str]) -> Any:
@@ -97,7 +97,7 @@ def _without_objects(plain: Any) -> Any:
 
 
 def _relative(path: Path, folder: Path) -> str:
-    path = path.expanduser().resolve()
+    path = expanded(path).resolve()
     try:
         return Path(os.path.relpath(path, folder.resolve())).as_posix()
     except ValueError:  # another drive

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cnf.data.storage import BLOCK_ROWS
-from cnf.errors import counted, notify
+from cnf.errors import counted, listing, notify
 from cnf.experiment.progress import progress_bar
 from cnf.flow import fused
 from cnf.flow.bases import base_sample
@@ -129,11 +129,10 @@ def watched(
             report(done / rows, "")
             yield part
     if failures:
-        rest = f" and {failures - len(named):,} more" if failures > len(named) else ""
         notify(
             f"The solver could not finish {counted(failures, 'row')} of {source} "
-            f"({', '.join(named)}{rest}), left without a result; look there for values far outside "
-            "the training data."
+            f"({listing(named, _FAILURES_NAMED, failures)}), left without a result; look there for "
+            "values far outside the training data."
         )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from cnf.data.dialect import TableFormat
+from cnf.data.files import expanded
 from cnf.data.reading import read_table
 from cnf.data.survey import survey
 from cnf.errors import InputError, quoted, suggestion
@@ -37,7 +38,7 @@ def list_examples() -> str:
 
 def write_starter(source: str, form: TableFormat, out: Path | None) -> str:
     """Write the example, or a config for the table, that `source` names. Nothing is replaced."""
-    texts, path = examples(), Path(source).expanduser()
+    texts, path = examples(), expanded(source)
     name = source.casefold().removesuffix(".yaml").replace("-", "_")
     if name not in texts and not path.exists() and not path.suffix:
         raise InputError(f"{quoted(source)} is no example and no file; {suggestion(name, texts)}")

@@ -4,6 +4,7 @@ import pytest
 
 from cnf.data.reading import read_table
 from cnf.data.selection import find_roles, select_columns
+from cnf.data.survey import survey
 from cnf.errors import InputError, Notice
 
 
@@ -118,3 +119,32 @@ def test_an_index_saved_by_pandas_is_not_modelled(frame, tmp_path):
     with pytest.warns(Notice, match="left out the first column"):
         columns, _ = select(tmp_path / "table.csv")
     assert columns.names == ["a", "b"]
+
+
+@pytest.mark.filterwarnings("ignore::cnf.errors.Notice")
+@pytest.mark.parametrize("drop", [[], ["x1"]])
+def test_an_empty_first_column_keeps_its_place_in_the_names(frame, tmp_path, drop):
+    frame[["id", "a", "b"]].assign(id="").to_csv(tmp_path / "t.csv", header=False, index=False)
+    columns, points = select(tmp_path / "t.csv", drop, ())
+    assert columns.names == ["x2", "x3"]
+    assert np.array_equal(points, frame[["a", "b"]])
+    assert np.array_equal(columns.points(read_table(tmp_path / "t.csv")), points)
+
+
+@pytest.mark.filterwarnings("ignore::cnf.errors.Notice")
+def test_an_empty_first_column_shifts_no_other_in_a_later_table(frame, tmp_path):
+    (tmp_path / "t.csv").write_text(",0.5,0.25,7.5\n")
+    table = read_table(tmp_path / "t.csv")
+    columns, _ = select(frame[["id", "a", "b", "dose"]], ["id", "dose"], ())
+    assert columns.points(table).tolist() == [[0.5, 0.25]]
+    columns, _ = select(frame[["dose", "a", "b", "id"]], ["id"], ())
+    with pytest.raises(InputError, match="begins with an empty column and lacks 'dose'"):
+        columns.points(table)
+
+
+@pytest.mark.parametrize("first", ["7.5", "(7.5)"])
+def test_accountants_negatives_are_named_as_such(frame, first):
+    frame["a"] = [first, *(f"({row}.5)" for row in range(59))]
+    with pytest.raises(InputError, match="minus sign in front"):
+        select(frame)
+    assert survey(read_table(frame)).columns["drop"]["a"].endswith(".5)'")

@@ -2,6 +2,7 @@
 
 import datetime
 import sys
+from decimal import Decimal
 
 import numpy as np
 import openpyxl
@@ -109,12 +110,15 @@ def test_parquet_keeps_its_types_and_values_on_the_way_through(tmp_path):
             "x": pa.array(np.arange(rows) / 8, pa.float32()),
             "site": pa.array(["north"] * (rows - 1) + ["south"]).dictionary_encode(),
             "tags": [["a", "b"]] * rows,
+            "price": [Decimal("1.250")] * rows,
+            "note": [None] * rows,
         }
     )
     parquet.write_table(given, "in.parquet", row_group_size=600)
     for table in (read_table("in.parquet"), read_table(given.select([0, 1, 2, 3]))):
         assert np.array_equal(table.numbers(2), np.arange(rows) / 8)
         assert table.is_text(3)
+    assert set(read_table("in.parquet").numbers(5)) == {1.25}
     out = copied("in.parquet", tmp_path / "out.parquet")
     assert parquet.read_table(out).to_pydict() == given.to_pydict()
     assert read_table(copied("in.parquet", tmp_path / "out.csv")).cell(2, 0) == str(2**60 + 1)
@@ -137,3 +141,22 @@ def test_a_doubtful_decimal_mark_in_a_column_that_only_passes_through_stops_noth
     (tmp_path / "in.csv").write_text("a;b;code\n0,5;0.25;1.234\n")
     out = copied("in.csv", tmp_path / "out.parquet")
     assert parquet.read_table(out).to_pylist() == [{"a": "0,5", "b": 0.25, "code": 1.234}]
+
+
+def test_a_parquet_file_of_categories_alone_is_read():
+    pd.DataFrame({"site": pd.Categorical(["b", "a"])}, index=[7, 3]).to_parquet("in.parquet")
+    table = read_table("in.parquet")
+    assert (table.names, table.text(0)) == (["site"], ["b", "a"])
+
+
+@pytest.mark.parametrize(
+    ("given", "fault"),
+    [
+        (pa.table({"x": np.zeros(0)}), "is empty"),
+        (pa.table([[1], [2]], ["x", "x"]), "2 columns called 'x'"),
+    ],
+)
+def test_a_parquet_file_that_is_no_table_says_why(given, fault):
+    parquet.write_table(given, "in.parquet")
+    with pytest.raises(InputError, match=fault):
+        read_table("in.parquet")

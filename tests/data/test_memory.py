@@ -2,6 +2,7 @@ import tracemalloc
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from cnf.data import memory, storage
@@ -48,3 +49,13 @@ def test_memory_does_not_grow_with_the_rows_that_pass_through(tmp_path, monkeypa
             tracemalloc.stop()
 
     assert peak(24_000) - peak(4000) < 4 * 20_000  # half a number for each further row
+
+
+def test_a_parquet_table_is_not_held_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "_MOST_BYTES_IN_MEMORY", 1000)
+    values = np.arange(50_000) / 8
+    pd.DataFrame({"x": values}).to_parquet(tmp_path / "in.parquet", row_group_size=7000)
+    before = pa.total_allocated_bytes()
+    table = read_table(tmp_path / "in.parquet")
+    assert pa.total_allocated_bytes() - before < values.nbytes / 10
+    assert np.array_equal(table.numbers(0), values)

@@ -354,3 +354,14 @@ def test_a_decimal_mark_does_not_apply_to_numbers_among_text():
 def test_a_line_may_be_longer_than_any_field(read):
     row = ",".join(["0." + "3" * 300] * 500)
     assert numbers(read(f"{row}\n{row}\n", header=False)) == [[1 / 3] * 500] * 2
+
+
+@pytest.mark.parametrize(("first", "rest", "is_text"), [("1", "A", True), ("A", "1,5", False)])
+def test_the_whole_of_a_sorted_column_says_whether_it_is_text(first, rest, is_text):
+    cells = [first] * (BLOCK_ROWS + 1) + ["NA"] * BLOCK_ROWS + [rest] * (BLOCK_ROWS + 2)
+    assert read_table({"grade": cells}).is_text(0) is is_text
+
+
+def test_any_row_can_show_that_whole_numbers_are_two_columns(read):
+    with pytest.warns(Notice, match="no header"):
+        assert numbers(read("1,5\n" * 400 + "2,-3\n"))[-2:] == [[1, 5], [2, -3]]

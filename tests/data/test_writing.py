@@ -14,7 +14,7 @@ def write(path, given, results, **options):
 
 
 @pytest.mark.parametrize("decimal", [".", ","])
-@pytest.mark.parametrize("name", ["out.csv", "new/out.tsv", "out.csv.gz"])
+@pytest.mark.parametrize("name", ["out.csv", "new/out.tsv", "out.csv.gz", "out.tsv.xz", "o.bz2"])
 def test_what_is_written_reads_back_exactly(tmp_path, name, decimal):
     text, values = ["007", 'a, "b";\nc', "Zürich"], np.array([0.1 + 0.2, 1e9 + 1e-6, -1e-300])
     write(tmp_path / name, [("id", text)], [("-x", values)], decimal=decimal)

@@ -268,3 +268,17 @@ def test_bad_input_gets_one_line_and_a_failing_status(cli, saved, config, comman
     output = cli(command, 1)
     assert message in output.err
     assert (output.out, output.err.count("\n")) == ("", 1)
+
+
+def test_a_category_called_na_is_not_dropped_from_a_later_table(cli, saved):
+    manifest = next(file for file in saved.glob("*.json") if "levels" in file.read_text())
+    site = cnf.Run.open(saved)._manifest.columns.context[1].levels[0]
+    manifest.write_text(manifest.read_text().replace(f'"{site}"', '"NA"'))
+    Path("later.csv").write_text("dose,site,level,share\n1,NA,1,0.5\n1,,1,0.5\n1,NA,NA,0.5\n")
+    assert json.loads(cli("evaluate saved later.csv --missing drop --json").out)["rows"] == 1
+
+
+def test_a_name_may_begin_with_a_tilde(cli, frame):
+    frame.to_csv("~draft.csv", index=False)
+    cli("init ~draft.csv")
+    assert load_dataset(load_config("~draft.yaml").data, {}, 0).columns.names == ["a", "b"]
