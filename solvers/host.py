@@ -42,6 +42,11 @@ def is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_traced() -> bool:
+    """Whether something records each tensor operation, and would miss a kernel's work."""
+    return torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+
+
 def version(tensor: Tensor) -> int:
     """A count that rises when the tensor is changed in place, or zero where none is kept."""
     return 0 if torch.compiler.is_compiling() or tensor.is_inference() else tensor._version

@@ -20,7 +20,7 @@ from cnf.calculus.gradients import Tape
 from cnf.fields.route import Tensors
 from cnf.flow.systems import PER_SAMPLE, State, System
 from cnf.flow.tiling import Tiled
-from solvers.host import can_read, is_capturing, is_forward_mode, is_transformed
+from solvers.host import can_read, is_capturing, is_forward_mode, is_traced, is_transformed
 
 Wanted = tuple[int, ...] | None
 """The inputs whose gradients a kernel gives, or `None` for the kernel of the value."""
@@ -43,7 +43,8 @@ class CompiledSystem:
 
     def __call__(self, t: Tensor, state: State, tensors: Tensors) -> State:
         inputs = (t, *state, *tensors.values())
-        if is_transformed() or is_forward_mode() or not (len(state[0]) and _is_real(state[0])):
+        watched = is_transformed() or is_forward_mode() or is_traced()
+        if watched or not (len(state[0]) and _is_real(state[0])):
             return self.flat(*inputs)
         return _Evaluation.apply(self, *inputs) if torch.is_grad_enabled() else self.value(inputs)
 
@@ -54,7 +55,7 @@ class CompiledSystem:
         compilable = not torch.is_grad_enabled() and all(map(_is_real, cotangents))
         if compilable and (found := self._launch(wanted, inputs, cotangents)):
             return found
-        with Tape() as tape:
+        with torch._C._DisableAutocast(), Tape() as tape:
             watched = [tape.watch(x) if i in wanted else x for i, x in enumerate(inputs)]
             varied = [watched[i] for i in wanted]
             return tuple(tape.gradient(self.flat(*watched), varied, cotangents, last=True))

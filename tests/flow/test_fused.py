@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import cnf
 import solvers
@@ -183,6 +184,30 @@ def test_a_weight_changed_before_the_backward_pass_raises():
         flow.field.layers[0].weight.add_(1)
     with pytest.raises(RuntimeError, match="inplace operation"):
         loss.backward()
+
+
+def test_a_flow_cast_before_the_backward_pass_raises():
+    flow = twins(mlp())[0]
+    loss = flow.log_prob(points(2, 3)).sum()
+    flow.float()
+    with pytest.raises(solvers.AdjointError, match="cast, moved or replaced"):
+        loss.backward()
+
+
+def test_a_tracer_sees_all_the_work(monkeypatch):
+    monkeypatch.undo()
+    flow, x = twins(mlp().requires_grad_(False))[0], points(2, 3)
+    with torch.no_grad():
+        traced = make_fx(lambda x: flow.log_prob(x))(x)
+        assert_close(traced(x + 1), flow.log_prob(x + 1))
+
+
+def test_a_differentiated_backward_pass_ignores_autocast_as_it_recomputes():
+    flows, x = twins(mlp().float()), torch.randn(8, 3, requires_grad=True)
+    (exact,) = torch.autograd.grad(flows[1].log_prob(x).sum(), x)
+    with torch.autocast("cpu"):
+        (found,) = torch.autograd.grad(flows[0].log_prob(x).sum(), x, create_graph=True)
+    torch.testing.assert_close(found, exact, rtol=1e-4, atol=1e-5)
 
 
 def test_a_bad_sample_spoils_no_other_and_is_named():

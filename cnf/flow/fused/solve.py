@@ -18,8 +18,8 @@ from cnf.flow.fused.library import library, usable
 from cnf.flow.fused.steps import take_steps
 from cnf.flow.fused.structures import is_well_formed
 from cnf.flow.systems import Density, DensityJets, Position, State, System
-from solvers import Solver, Stats
-from solvers.host import can_read, is_forward_mode, is_transformed
+from solvers import AdjointError, Solver, Stats
+from solvers.host import can_read, is_forward_mode, is_traced, is_transformed
 from solvers.norm import SampleNorm
 from solvers.problem import Problem
 from solvers.runge_kutta import take_step
@@ -80,7 +80,7 @@ def _are_plain(tensors: State) -> bool:
     """Say whether these are all just numbers of one type in the CPU's memory."""
     dtype = tensors[0].dtype
     return (
-        not (is_transformed() or is_forward_mode() or torch.jit.is_tracing())
+        not (is_transformed() or is_forward_mode() or is_traced())
         and can_read(tensors[0])
         and all(
             type(x) in (Tensor, nn.Parameter)
@@ -131,12 +131,19 @@ class _Solve(torch.autograd.Function):
             plan.kernel.bind(tensors, first), first, plan.span, plan.solver, recorded=plan.recorded
         )
         ctx.plan, ctx.count = plan, len(inputs)
-        ctx.save_for_backward(*inputs, plan.kernel.t0, plan.kernel.t1, *starts)
+        saved = (*inputs, plan.kernel.t0, plan.kernel.t1, *starts)
+        ctx.save_for_backward(*saved)
+        ctx.layout = _layout(saved)
         return unpack(last, plan.shapes)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         plan, saved, needed = ctx.plan, ctx.saved_tensors, ctx.needs_input_grad[1:]
+        if _layout(saved) != ctx.layout:  # Autograd misses this, and the kernel would misread them.
+            raise AdjointError(
+                "A weight was cast, moved or replaced between a solve and its backward pass: "
+                "call backward first."
+            )
         inputs, starts = saved[: ctx.count], [x.contiguous() for x in saved[ctx.count + 2 :]]
         if torch.is_grad_enabled() or not (
             _are_plain(cotangents) and all(map(can_read, cotangents))
@@ -149,11 +156,15 @@ class _Solve(torch.autograd.Function):
         return None, *unpack(cotangent, plan.shapes), *map(gradients.get, plan.names)
 
 
+def _layout(tensors: State) -> list[tuple]:
+    return [(x.shape, x.dtype, x.device) for x in tensors]
+
+
 def _eager_gradients(
     plan: _Plan, grid: list[float], inputs: State, needed: tuple[bool, ...], cotangents: State
 ) -> list[Tensor | None]:
     """Take the same steps in torch, for a backward pass that is differentiated or vmapped."""
-    with Tape() as tape:
+    with torch._C._DisableAutocast(), Tape() as tape:
         watched = [tape.watch(x) if need else x for x, need in zip(inputs, needed, strict=True)]
         state, tensors = plan.split(watched)
         problem = Problem.of(

@@ -1,4 +1,4 @@
-// What Python hands over. task.py mirrors these structures, field for field.
+// What Python hands over. structures.py mirrors these structures, field for field.
 #pragma once
 
 #include "simd.hpp"
