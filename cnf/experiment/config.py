@@ -68,8 +68,9 @@ class ModelConfig(Section):
         None, description="The number of coordinates. An equation needs it."
     )
     hidden: Widths = Field(
-        [128, 128],
-        description="The layers' widths; add blocks before a third layer. Equations: `[32, 32]`.",
+        [96, 96],
+        description="The layers' widths; add blocks before a third layer. Tables take 64 for few "
+        "columns and up to 256 for many. Equations: `[32, 32]`.",
     )
     activation: Annotated[str, choice(_ACTIVATIONS)] = Field(
         "silu", description="The hidden layers' smooth function."

@@ -14,12 +14,11 @@ from cnf.data.files import flush_folder, flush_to_disk
 from cnf.errors import InputError, notify
 from cnf.experiment import logbook
 from cnf.experiment.checkpoints import Checkpoints
-from cnf.experiment.folder import FILES, LOG, METRICS, is_run
+from cnf.experiment.folder import CHECKPOINTS, FILES, LOG, METRICS, is_run
 from cnf.experiment.locking import LOCK, lock_folder
 from cnf.experiment.numbering import fresh_folder, numbered_folders
 
 DEFAULT_PARENT = Path("runs")
-CHECKPOINTS = "checkpoints"
 # A training that is to replace a run keeps its checkpoints and its log here until it finishes.
 _REPLACEMENT = "replacement"
 _SCRATCH = re.compile(r"\.(partial|previous)-\w{8}")

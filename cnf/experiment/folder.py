@@ -27,6 +27,7 @@ LOG = "log.csv"
 METRICS = "metrics.json"
 DENSITY_FIGURE = "density.png"
 TRAINING_FIGURE = "training.png"
+CHECKPOINTS = "checkpoints"
 # The manifest is last: a folder becomes a run when it arrives.
 FILES = (CONFIG, WEIGHTS, DATA, LOG, METRICS, DENSITY_FIGURE, TRAINING_FIGURE, MANIFEST)
 
@@ -61,6 +62,11 @@ def read_manifest(folder: Path) -> Manifest:
     if not folder.exists():
         raise InputError(f"There is no run at {folder}; give the folder that `cnf train` wrote.")
     if not (folder / MANIFEST).is_file():
+        if (folder / CHECKPOINTS).is_dir():
+            raise InputError(
+                f"The training in {folder} has not finished; wait for it or, if it was stopped, "
+                "give the same `cnf train` command again with --resume."
+            )
         raise InputError(
             f"{folder} is not a run, as it holds no {MANIFEST}; "
             "give the folder that `cnf train` wrote."

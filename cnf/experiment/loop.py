@@ -143,12 +143,13 @@ class Trainer:
         config = self._config
         rate = config.learning_rate * self.schedule.rate_factor(self.step, spent, config.hold)
         try:
-            self._recent_losses.append(self.descent.step(rate, self.schedule.progress))
+            loss = self.descent.step(rate, self.schedule.objective_progress(self.step))
         except BadBatchError as fault:
             self.skipped_steps += 1
             self._skips_in_a_row += 1
             self.diagnosis = f"{fault} on {self._skips_in_a_row} batches in a row"
         else:
+            self._recent_losses.append(loss)
             self._skips_in_a_row, self._learning_rate = 0, rate
             self.validator.follow(self.step + 1)
         self.step += 1

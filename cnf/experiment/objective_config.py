@@ -176,7 +176,8 @@ class ObjectiveConfig(Kinded):
     )
     noise: Share = Field(
         0.0,
-        description="The standard deviation of noise on the transformed rows, which fades to none.",
+        description="The standard deviation of noise on the transformed rows, which fades to none. "
+        "Tables choose by their size.",
     )
     warm_start: Share = Field(
         0.0, description="The share of the budget that goes to flow matching first."

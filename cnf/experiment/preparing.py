@@ -87,6 +87,7 @@ def _build_trainer(config: Config, task: Task, model: Model, budget: Budget, tea
         flow,
         objective,
         building.converged_solver(dtype),
+        share=config.train.average_share,
         span=config.train.average_steps,
         # Validation makes too few calls to repay torch.compile.
         compile=flow.compiled and validation_is_fused(config),

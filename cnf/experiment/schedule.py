@@ -45,8 +45,11 @@ class Schedule:
         if self.warming_up:
             return rise(spent)
         share = (spent - self.start_share) / (1 - self.start_share)
-        anneal = 1.0 if self.last_step is None else (self.last_step - step) / self.anneal_steps
-        return self.caution * anneal * learning_rate_factor(share, hold)
+        return self.caution * self._anneal_left(step) * learning_rate_factor(share, hold)
+
+    def objective_progress(self, step: int) -> float:
+        """The last anneal ends the training early, so it runs through what is left of that too."""
+        return self.progress + (1 - self.progress) * (1 - self._anneal_left(step))
 
     def validation_is_due(self, step: int, spent: float, most_steps: int) -> bool:
         if spent - self.validated_share >= 1 / _VALIDATIONS:
@@ -68,3 +71,6 @@ class Schedule:
 
     def forgive_stalls(self) -> None:
         self.stalls, self.last_step = 0, None
+
+    def _anneal_left(self, step: int) -> float:
+        return 1.0 if self.last_step is None else (self.last_step - step) / self.anneal_steps

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cnf.errors import InputError, listing, notify, quoted
 from cnf.experiment import building
@@ -14,6 +14,7 @@ from cnf.experiment.config import Config
 from cnf.experiment.data_config import DataConfig
 from cnf.experiment.dataset import Dataset, load_dataset
 from cnf.experiment.run import Run
+from cnf.experiment.table_defaults import adopt_table_defaults
 from cnf.flow.model import CNF
 from cnf.flow.transforms import ColumnTransform
 from cnf.objectives.base import Objective
@@ -38,6 +39,7 @@ class TableTask:
                 f"model.dim is {config.model.dim}, but the data has {len(self.columns.names)} "
                 "modelled columns; remove model.dim."
             )
+        adopt_table_defaults(config, len(dataset.training), len(self.columns.names))
         shape = building.Architecture.of(config.model, len(self.columns.names))
         options = building.transform_options(shape, self.columns)
         try:
@@ -71,7 +73,11 @@ class TableTask:
         return digest.hexdigest()
 
     def prepare(self, flow: CNF) -> None:
-        """The rows are in the flow's space already."""
+        """Start a warped flow at rest: it is then the best Gaussian, and can only improve."""
+        if self.transform.warped:
+            for block in flow.blocks:
+                for weight in block.layers[-1].parameters():
+                    nn.init.zeros_(weight)
 
     def score(self, run: Run) -> dict[str, Any]:
         dataset, scores = self._dataset, {}

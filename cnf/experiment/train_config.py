@@ -25,18 +25,18 @@ class TrainConfig(Section):
         description="Rows or samples in a step, over all processes. Tables choose by their size.",
     )
     optimizer: Annotated[str, choice(["adam", "soap"])] = Field(
-        "adam",
-        description="Adam, or SOAP: Adam in each weight matrix's eigenbases. Equations: `soap`.",
+        "soap",
+        description="Adam, or SOAP: Adam in each weight matrix's eigenbases. "
+        "Flow matching: `adam`.",
     )
     learning_rate: Positive = Field(
-        3e-3,
+        0.03,
         description="The peak of a short rise and a cosine fall to zero. "
-        "Equations: 0.02. Tables choose their own.",
+        "Equations: 0.02. Tables take less for wide layers, Adam or flow matching.",
     )
     hold: Share = Field(
         0.0,
-        description="The share of the budget before the rate begins to fall. "
-        "Tables choose their own.",
+        description="The share of the budget before the rate begins to fall. Tables: 0.7.",
     )
     momentum: Share = Field(
         0.9, description="The decay of the gradient's running mean. Stationary equations: 0.25."
@@ -45,6 +45,11 @@ class TrainConfig(Section):
         0.0,
         description="Each step shrinks the weight matrices by this times the learning rate. "
         "Tables choose by their size.",
+    )
+    average_share: Annotated[Positive, Field(le=1)] = Field(
+        0.05,
+        description="The share of the steps so far that the running average of the weights spans. "
+        "Tables: 0.125.",
     )
     average_steps: Count = Field(
         200, description="The most steps that the running average of the weights spans."

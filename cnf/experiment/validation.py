@@ -25,9 +25,17 @@ class Validator:
     """Holds a running average of a flow's weights, which is steadier than any one step's."""
 
     def __init__(
-        self, flow: CNF, objective: Objective, converged: Solver, *, span: int, compile: bool
+        self,
+        flow: CNF,
+        objective: Objective,
+        converged: Solver,
+        *,
+        share: float,
+        span: int,
+        compile: bool,
     ) -> None:
-        self._objective, self._converged, self._span = objective, converged, span
+        self._objective, self._converged = objective, converged
+        self._share, self._span = share, span
         self._trained = flow
         self._average = copy.deepcopy(flow, {id(flow.base): flow.base}).requires_grad_(False)
         self._average.compiled = compile
@@ -39,8 +47,9 @@ class Validator:
 
     @torch.no_grad()
     def follow(self, step: int) -> None:
-        """Fold in the newest weights. The average spans about the last twentieth of the steps."""
-        torch._foreach_lerp_(self._averages, self._newest, 1 / min(1 + step / 20, self._span))
+        """Fold in the newest weights. The average spans a share of the steps so far."""
+        span = min(1 + step * self._share, self._span)
+        torch._foreach_lerp_(self._averages, self._newest, 1 / span)
 
     def judge(self, *, gap: bool) -> Verdict:
         losses = self._losses(self._converged)

@@ -12,14 +12,14 @@ from torch.nn import functional
 from cnf.checks import whole_number
 from cnf.flow.gaussianizing import fit_warp, shrunk_correlation
 
-Bounds = Sequence[float] | Tensor | None
+Bounds = Sequence[float | None] | Tensor | None
 
 
 class ColumnTransform(Transform, nn.Module):
     """Maps a flow's space to the data's: x = bound(warp(shift + scale * (mixing @ y))).
 
-    `lower` and `upper` hold each column's bounds, with -inf and inf for none. A column with one
-    bound takes an exponential, and one with two a logistic function. `mixing` is lower
+    `lower` and `upper` hold each column's bounds, with `None` or infinity for none. A column with
+    one bound takes an exponential, and one with two a logistic function. `mixing` is lower
     triangular, and present only with `whiten=True`. With `warp=True`, warp(u) is
     knee + width * sinh(u), which gives columns their skew and heavy tails. All are buffers: they
     move with the flow and are part of its state. `fit` estimates them from data.
@@ -186,7 +186,10 @@ class ColumnTransform(Transform, nn.Module):
 
 
 def _bounds(name: str, given: Bounds, dim: int, default: float) -> Tensor:
-    bounds = torch.as_tensor([default] * dim if given is None else given, dtype=torch.float64).cpu()
+    ends = [None] * dim if given is None else given
+    if isinstance(ends, Sequence):
+        ends = [default if end is None else end for end in ends]
+    bounds = torch.as_tensor(ends, dtype=torch.float64).cpu()
     if bounds.shape != (dim,):
         raise ValueError(f"{name} must hold one bound for each of {dim} columns, got {given!r}.")
     return bounds

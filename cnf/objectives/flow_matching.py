@@ -15,7 +15,6 @@ from cnf.flow.model import CNF
 from cnf.objectives.rows import Redraw, RowObjective, Rows
 from cnf.objectives.team import ALONE, Team
 
-PAIRINGS = ("independent", "optimal_transport")
 _MOST_PAIRED = 256  # An assignment costs the cube of its size, so larger batches go in parts.
 
 

@@ -8,6 +8,13 @@ import pytest
 from cnf.experiment import training
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+PLAIN_ADAM = {
+    "optimizer": "adam",
+    "weight_decay": 0,
+    "hold": 0,
+    "average_share": 0.05,
+    "patience": None,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +44,7 @@ def quick(frame):
             "data": {"path": frame},
             "model": {"hidden": [8], "transform": "standardize"},
             "solver": {"method": "midpoint", "steps": 3},
-            "train": {"steps": 12, "batch_size": 64, "learning_rate": 0.03},
+            "train": {"steps": 12, "batch_size": 64, "learning_rate": 0.03} | PLAIN_ADAM,
         }
         merged = {key: base[key] | changes[key] for key in base.keys() & changes.keys()}
         return base | changes | merged
