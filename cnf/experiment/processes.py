@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
-from cnf.errors import InputError, TrainingError
+from cnf.errors import InputError, TrainingError, notify
 from cnf.experiment import folder as layout
+from cnf.experiment import roll_call
 from cnf.experiment.building import find_device
 from cnf.experiment.run import Run
 from cnf.objectives.team import ALONE, Team
@@ -25,15 +26,23 @@ _PATIENCE = timedelta(hours=2)
 _NEEDED_TO_OPEN = (layout.MANIFEST, layout.WEIGHTS, layout.CONFIG, layout.METRICS, layout.LOG)
 
 
-def join(device_name: str) -> tuple[Team, torch.device]:
+def join(device_name: str, request: str | None = None) -> tuple[Team, torch.device]:
     """Return the team that this process is in, and its own device.
 
-    A process group that the user has started is used as it is.
+    A process group that the user has started is used as it is. With a `request`, the process goes
+    alone unless all the others make the same one.
     """
     device = find_device(device_name)
     started = distributed.is_available() and distributed.is_initialized()
     launched = {"RANK", "MASTER_ADDR"} <= os.environ.keys() and os.getenv("WORLD_SIZE", "1") != "1"
     if not (started or launched):
+        return ALONE, device
+    if request is not None and not roll_call.all_answer(request):
+        notify(
+            f"Not every process asked for this training within {roll_call.SECONDS:.0f} s, so this "
+            "one trains alone; to share it, give all the same config and folder, and call "
+            "torch.distributed.barrier() first."
+        )
         return ALONE, device
     if device.type == "cuda":
         if device.index is None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,13 @@ _FREE_KEYS = {
     *("train.checkpoint_seconds", "train.tensorboard", "train.evaluation_samples"),
 }
 _SAME_LOSS = 1e-4
+
+
+def request_of(config: Config, out: object) -> str:
+    """What tells one process's training from another's, before any file is read."""
+    keys = _flattened(config.model_dump(exclude={"data": {"path"}, "device": True}))
+    table = config.data and config.data.path
+    return repr((keys, str(out), Path(table).name if isinstance(table, str | PathLike) else None))
 
 
 def recipe_of(config: Config, task: Task) -> Recipe:

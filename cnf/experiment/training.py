@@ -21,6 +21,7 @@ from cnf.experiment.keeping import Records
 from cnf.experiment.loop import TOLERABLE_SOLVER_GAP, Status, Trainer
 from cnf.experiment.preparing import Job, prepare
 from cnf.experiment.progress import progress_bar
+from cnf.experiment.recipe import request_of
 from cnf.experiment.run import Run
 from cnf.experiment.signals import StopRequest
 from cnf.objectives.team import Team
@@ -39,10 +40,13 @@ def train(
     and which may hold functions and a base distribution in place of references to them.
     Without `out`, the run gets a fresh folder under `runs/`. After Ctrl-C, a checkpoint and the
     best weights so far are saved before the KeyboardInterrupt goes on. `resume` continues from the
-    last checkpoint, if there is one. Under `torchrun`, every process must make this call.
+    last checkpoint, if there is one. Under `torchrun`, the processes share the training if all of
+    them make the same call.
     """
     name = None if isinstance(config, Mapping) else Path(str(config)).stem
-    return run_training(load_config(config), out, name=name, overwrite=overwrite, resume=resume)
+    return run_training(
+        load_config(config), out, name=name, overwrite=overwrite, resume=resume, may_go_alone=True
+    )
 
 
 def run_training(
@@ -52,9 +56,10 @@ def run_training(
     name: str | None,
     overwrite: bool,
     resume: bool = False,
+    may_go_alone: bool = False,
 ) -> Run:
+    team, device = processes.join(config.device, request_of(config, out) if may_go_alone else None)
     budget, stop = Budget(config.train.steps, config.train.seconds), StopRequest()
-    team, device = processes.join(config.device)
     config.device = str(device)
     name = name or (config.data and config.data.toy) or "run"
     destination: Destination | None = None

@@ -88,6 +88,11 @@ def test_both_processes_get_the_run_that_one_would_train(folder, seen):
     assert {path.name for path in folder.iterdir() if path.is_dir()} == {"whole", "stopped"}
 
 
+def test_one_process_or_a_sweep_trains_alone_and_says_so(seen):
+    assert seen[0]["on their own"] == [((3,), True), ((3,), True)]
+    assert seen[1]["on their own"] == [None, ((4,), True)]
+
+
 def test_both_processes_hear_of_a_refusal(seen):
     assert all("already holds a run" in each["refusal"] for each in seen)
 

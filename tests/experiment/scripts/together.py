@@ -2,7 +2,10 @@
 
 import os
 import signal
+import tempfile
+import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -10,7 +13,7 @@ import torch
 import cnf
 from cnf import cli
 from cnf.errors import InputError, TrainingError
-from cnf.experiment import processes, training
+from cnf.experiment import processes, roll_call, training
 from cnf.experiment.budget import Budget
 from cnf.experiment.config_file import load_config
 from cnf.experiment.descent import BadBatchError, Descent
@@ -109,12 +112,28 @@ def after_the_leader_fails(team):
         return type(error).__name__, str(error)
 
 
+def on_their_own(ranks):
+    """Train a config of its own in each of these processes."""
+    if (rank := int(os.environ["RANK"])) not in ranks:
+        return None
+    config = TABLE | {"model": {"hidden": [3 + rank]}, "train": {"steps": 1}}
+    with (
+        mock.patch.object(roll_call, "SECONDS", 0.5),
+        warnings.catch_warnings(record=True) as notes,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        hidden = cnf.train(config, folder).flow.blocks[0].hidden
+    return hidden, any("trains alone" in str(note.message) for note in notes)
+
+
 def main():
     training.draw_figures = lambda run: []
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    team, _ = processes.join("cpu")
+    before = on_their_own([0])
     run = cnf.train("config.yaml", "whole")
+    team, _ = processes.join("cpu")
     seen = {
+        "on their own": [before, on_their_own([0, 1])],
         "gradients": {case: gradient(descent_of(case, team)) for case in CASES},
         "alone": {case: gradient(descent_of(case, ALONE)) for case in list(CASES)[team.rank :: 2]},
         "failure": after_one_process_fails(team),
