@@ -8,11 +8,11 @@ root=$(git rev-parse --show-toplevel)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 git clone --quiet "$root" "$work/clone"
-export CNF_CACHE_DIR=$work/cache
 
 new_environment() {
     "${PYTHON:-python3}" -m venv "$work/$1"
     bin=$work/$1/bin
+    export CNF_CACHE_DIR=$work/$1-cache
     mkdir "$work/$1-job"
     cd "$work/$1-job"
 }
@@ -23,10 +23,11 @@ install() {
 
 main_job() {
     "$bin/cnf" init moons
-    "$bin/cnf" train moons.yaml train.seconds=10 --out run
+    "$bin/cnf" train moons.yaml train.steps=200 train.compile=true --out run
     "$bin/cnf" sample run -n 200 --out table.csv
     "$bin/cnf" derivatives run table.csv --out derivatives.csv
     test -s run/density.png
+    ls "$CNF_CACHE_DIR"/*.so > /dev/null  # the kernel was built from the installed sources
     "$bin/python" - "$work/clone" <<'PYTHON'
 import subprocess, sys
 from importlib.metadata import files, version
