@@ -91,7 +91,7 @@ class Peer(NamedTuple):
 PEERS = {
     "zuko-cnf": Peer("zuko CNF", ZukoCNF, 1e-2),
     "ffjord": Peer("FFJORD recipe", Ffjord, 1e-2),
-    "zuko-spline": Peer("zuko spline flow", ZukoSpline, 1e-3),
+    "zuko-spline": Peer("zuko spline flow", ZukoSpline, 3e-3),
 }
 
 

@@ -9,7 +9,7 @@ _NARROWEST, _WIDTH, _WIDEST = 64, 96, 256
 _FEW_COLUMNS = 4
 _BATCH = 256
 _LANES = 32  # The fused kernel takes rows, and is fastest on widths, in multiples of this.
-_MOST_STEPS = 10_000
+_MOST_STEPS = 4000
 _MATCHING_STEPS_A_SOLVE = 5  # Flow matching takes this many steps in the time of one.
 
 
@@ -26,8 +26,9 @@ def adopt_table_defaults(config: Config, rows: int, dim: int) -> None:
         optimizer, rate, decay = "adam", 0.01, scarcity
         steps *= _MATCHING_STEPS_A_SOLVE
     else:
-        # With less decay, the field grows stiff and takes many more solver steps.
-        optimizer, rate, decay = "soap", 0.03, max(3.5 * scarcity, 0.08)
+        # A high rate regularises. Without decay to match, it makes the field stiff and slow.
+        optimizer, rate = "soap", min(max(0.75 * scarcity, 0.01), 0.04)
+        decay = max(3.5 * scarcity, 0.08)
         # Rows that are not whitened can have thin directions, which noise would drown.
         if "noise" not in objective.model_fields_set and model.transform.kind != "standardize":
             objective.noise = _rounded(min(3 * scarcity, 0.6))

@@ -50,19 +50,14 @@ def two_humps(rows, seed):
 def test_flow_matching_learns_a_known_conditional_density(objective, model):
     run = cnf.train(
         {
-            "data": {
-                "path": two_humps(3000, 0)[0],
-                "context": "side",
-                "test": 0,
-                "validation": 0.03,
-            },
+            "data": {"path": two_humps(3000, 0)[0], "context": "side", "test": 0},
             "model": {"hidden": [24, 24], **model},
             "objective": objective,
             "train": {"steps": 400, "batch_size": 128, "learning_rate": 0.03},
         }
     )
     fresh, truth = two_humps(2000, 1)
-    # The best Gaussian given the side is 0.46 nats short.
+    # The best Gaussian given the side is 0.37 nats short.
     assert float(run.log_prob(fresh).mean()) == pytest.approx(truth.mean(), abs=0.06)
 
 
