@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -46,8 +47,12 @@ def folds(table: pd.DataFrame) -> list[tuple[pd.DataFrame, pd.DataFrame]]:
 
 @contextmanager
 def trained(seen: pd.DataFrame, data: dict[str, Any], **sections: Any) -> Iterator[cnf.Run]:
-    """Train on all these rows, but for those that the run keeps for validation."""
-    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
+    """Train on all these rows, but for those that the run keeps for validation.
+
+    The run's figures, which take seconds and which nobody would see, are not drawn.
+    """
+    undrawn = mock.patch("cnf.experiment.training.draw_figures")
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(), undrawn:
         warnings.simplefilter("ignore", Notice)
         config = {"data": {"path": seen, "test": 0, **data}, "device": "cpu", **sections}
         yield cnf.train(config, Path(scratch) / "run")

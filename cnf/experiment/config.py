@@ -73,7 +73,8 @@ class ModelConfig(Section):
         "columns and up to 256 for many. Equations: `[32, 32]`.",
     )
     activation: Annotated[str, choice(_ACTIVATIONS)] = Field(
-        "silu", description="The hidden layers' smooth function."
+        "silu",
+        description="The hidden layers' smooth function. Tables of up to four columns: `tanh`.",
     )
     time: Annotated[str, choice(["gate", "concat", "none"])] = Field(
         "gate", description="How time reaches the layers."

@@ -16,6 +16,8 @@ _MATCHING_STEPS_A_SOLVE = 5  # Flow matching takes this many steps in the time o
 def adopt_table_defaults(config: Config, rows: int, dim: int) -> None:
     """Fill in the keys that the user left out, for `rows` training rows of `dim` columns."""
     model, objective = config.model, config.objective
+    if "activation" not in model.model_fields_set and dim <= _FEW_COLUMNS:
+        model.activation = "tanh"
     if "hidden" not in model.model_fields_set:
         least = _NARROWEST if dim <= _FEW_COLUMNS else _WIDTH
         model.hidden = [min(max(least, _LANES * math.ceil(2 * dim / _LANES)), _WIDEST)] * 2

@@ -200,5 +200,6 @@ def _notify_of_doubts(trainer: Trainer) -> None:
     if best_step == 0:
         notify(
             "No step improved on the untrained flow, so that is what was saved; "
-            "train for longer, or lower train.learning_rate."
+            "unless the transform alone fits the data, train for longer or lower "
+            "train.learning_rate."
         )

@@ -1,9 +1,11 @@
-"""Flow matching: regressing the field on straight paths from base samples to rows, with no solve.
+"""Flow matching: regressing the field on paths from base samples to rows, with no solve.
 
 After Lipman et al., "Flow Matching for Generative Modeling" (2023), and for the pairing Tong et
 al., "Improving and Generalizing Flow-Based Generative Models with Minibatch Optimal Transport"
 (2024).
 """
+
+import math
 
 import numpy as np
 import torch
@@ -19,9 +21,11 @@ _MOST_PAIRED = 256  # An assignment costs the cube of its size, so larger batche
 
 
 class FlowMatching(RowObjective):
-    """The mean of |t1 f(t, y) - (x - z)|^2, at y = z + (x - z) t / t1 for uniform t.
+    """The mean of |t1 f(s t1, y(s)) - y'(s)|^2, for uniform s and paths y from z to a row x.
 
-    Its minimiser carries the base, whence z comes, to the density of the rows x.
+    Its minimiser carries the base, whence z comes, to the density of the rows. Paired ends are
+    joined by a straight line. Independent ones are joined by cos(pi s / 2) z + sin(pi s / 2) x,
+    which keeps their spread, so that the field has only the difference in shape to learn.
     """
 
     warm_up = 0.0
@@ -56,13 +60,12 @@ def matching_loss(
         z = z[nearest_pairing(x, z, context)]
     progress = x.new_empty(len(x)).uniform_(generator=generator)
     own = team.rows(len(x))
-    z, path, progress = z[own], (x - z)[own], progress[own]
+    path = _line if pairing == "optimal_transport" else _arc
+    point, tangent = path(z[own], x[own], progress[own, None])
     velocity = flow.velocity(
-        z + progress[:, None] * path,
-        t=progress * flow.t1,
-        context=None if context is None else context[own],
+        point, t=progress[own] * flow.t1, context=None if context is None else context[own]
     )
-    return (flow.t1 * velocity - path).square().sum() / len(x)
+    return (flow.t1 * velocity - tangent).square().sum() / len(x)
 
 
 def nearest_pairing(x: Tensor, z: Tensor, context: Tensor | None) -> Tensor:
@@ -81,3 +84,12 @@ def nearest_pairing(x: Tensor, z: Tensor, context: Tensor | None) -> Tensor:
         for part in np.array_split(group, -(-len(group) // _MOST_PAIRED)):
             order[part] = part[linear_sum_assignment(rows[part] @ starts[part].T, maximize=True)[1]]
     return torch.from_numpy(order).to(x.device)
+
+
+def _line(z: Tensor, x: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
+    return z + s * (x - z), x - z
+
+
+def _arc(z: Tensor, x: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
+    cos, sin = torch.cos(s * math.pi / 2), torch.sin(s * math.pi / 2)
+    return cos * z + sin * x, math.pi / 2 * (cos * x - sin * z)

@@ -42,7 +42,7 @@ def quick(frame):
     def config(**changes):
         base = {
             "data": {"path": frame},
-            "model": {"hidden": [8], "transform": "standardize"},
+            "model": {"hidden": [8], "activation": "silu", "transform": "standardize"},
             "solver": {"method": "midpoint", "steps": 3},
             "train": {"steps": 12, "batch_size": 64, "learning_rate": 0.03} | PLAIN_ADAM,
         }

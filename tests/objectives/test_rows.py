@@ -28,12 +28,13 @@ def test_the_matching_loss_is_least_at_the_known_field_between_two_gaussians():
     offsets = torch.zeros(2, dtype=torch.float64, requires_grad=True)
 
     def field(t, y):
-        """E[x - z | y] / t1, plus a departure from it."""
-        s = t / t1
-        variance = (1 - s) ** 2 * start.variance + s**2 * end.variance
-        slope = (s * end.variance - (1 - s) * start.variance) / variance
-        centred = y - (1 - s) * start.mean - s * end.mean
-        return (end.mean - start.mean + slope * centred) / t1 + offsets[0] + offsets[1] * centred
+        """The field that moves and stretches a Gaussian along the arc, plus a departure."""
+        cos, sin = torch.cos(t / t1 * torch.pi / 2), torch.sin(t / t1 * torch.pi / 2)
+        variance = cos**2 * start.variance + sin**2 * end.variance
+        slope = cos * sin * (end.variance - start.variance) / variance
+        centred = y - cos * start.mean - sin * end.mean
+        velocity = (cos * end.mean - sin * start.mean + slope * centred) * torch.pi / 2 / t1
+        return velocity + offsets[0] + offsets[1] * centred
 
     flow = cnf.CNF(field, 1, base=start, t1=t1)
     x = end.sample((200_000, 1)).double()
