@@ -4,7 +4,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from matplotlib.figure import Figure
-from PIL import Image
 
 import cnf
 
@@ -21,6 +20,4 @@ cnf.plots.density(flow, limits=LIMITS, resolution=120, ax=axes[1])
 cnf.plots.prob_laplacian(flow, limits=LIMITS, resolution=120, ax=axes[2])
 for ax in axes:
     ax.set(xticks=[], yticks=[], xlabel="", ylabel="")
-path = DOCS / "moons.png"
-figure.savefig(path, dpi=100)
-Image.open(path).convert("RGB").quantize(256).save(path, optimize=True)
+figure.savefig(DOCS / "moons.png", dpi=100)
