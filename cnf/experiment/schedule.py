@@ -8,6 +8,7 @@ from cnf.experiment.budget import learning_rate_factor, rise
 # Validation comes at least this many times in a run, unless that leaves fewer steps in between.
 _VALIDATIONS, _CLOSEST_VALIDATIONS = 20, 20
 _LEAST_GAIN = 1e-3  # nats
+_WARM_UP_RATE = 0.25  # At likelihood's rate, the noise in flow matching's gradient drowns it.
 # The last anneal takes this share of the steps that led to the best weights.
 _ANNEAL, _SHORTEST_ANNEAL, _ANNEAL_VALIDATIONS = 0.2, 20, 4
 
@@ -43,7 +44,7 @@ class Schedule:
 
     def rate_factor(self, step: int, spent: float, hold: float = 0.0) -> float:
         if self.warming_up:
-            return rise(spent)
+            return _WARM_UP_RATE * rise(spent)
         share = (spent - self.start_share) / (1 - self.start_share)
         return self.caution * self._anneal_left(step) * learning_rate_factor(share, hold)
 

@@ -32,7 +32,7 @@ class TrainConfig(Section):
     learning_rate: Positive = Field(
         0.03,
         description="The peak of a short rise and a cosine fall to zero. "
-        "Equations: 0.02. Tables take less for wide layers, Adam or flow matching.",
+        "Equations: 0.02. Tables choose by their size.",
     )
     hold: Share = Field(
         0.0,

@@ -67,7 +67,7 @@ def test_a_warm_up_is_not_judged_and_ends_with_enough_solver_steps(quick, monkey
     assert log.solver_steps.tolist() == [4, 4, 4, 9, 9]
     assert log.solver_gap.isna().tolist() == [True] * 3 + [False] * 2
     assert stalls == [30]
-    assert rates[19:21] == pytest.approx([0.03, 0.003])
+    assert rates[19:21] == pytest.approx([0.0075, 0.003])
 
 
 def test_building_a_kernel_is_not_taken_for_the_cost_of_a_validation(quick, monkeypatch):
