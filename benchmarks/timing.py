@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 class Timing(NamedTuple):
     seconds: float
-    """The best of the warm calls: at least two, and up to twenty within two seconds."""
+    """The best of the warm calls: as many as begin within three seconds, up to twenty."""
     first_call: float
     peak_megabytes: float
     result: np.ndarray
@@ -24,7 +24,7 @@ class Timing(NamedTuple):
 
 def timed(call: Callable[[], Any], device: str) -> Timing:
     times: list[float] = []
-    while len(times) < 3 or (len(times) <= 20 and sum(times[1:]) < 2):
+    while len(times) <= 20 and sum(times[1:]) < 3:
         start = time.perf_counter()
         result = call()
         # Bringing the result to the host waits for the device.

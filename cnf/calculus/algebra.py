@@ -26,6 +26,8 @@ def multiply(u: Value, v: Value) -> Value:
     (u0, u1, u2), (v0, v1, v2) = parts(u, frame), parts(v, frame)
     value = multiply(u0, v0)
     u1, u2, v1, v2 = [_align(rows, value) for rows in (u1, u2, v1, v2)]
+    # Against a lone row, a missing axis would cost the backward pass a sum over that row.
+    u0, v0 = [x[None] if isinstance(x, Tensor) and x.ndim else x for x in (u0, v0)]
     first = _plus_product(_plus_product(None, u1, v0), u0, v1)
     second = _plus_product(_plus_product(_cross(frame, multiply, u1, v1), u2, v0), u0, v2)
     return Jet(value, first, second, frame)
@@ -86,8 +88,9 @@ def _sum(u: Value | None, v: Value | None) -> Value | None:
 def _plus_product(start: Value | None, u: Value | None, v: Value | None) -> Value | None:
     if u is None or v is None:
         return start
+    # The backward pass of addcmul takes two more sweeps than its forward pass saves.
     if isinstance(start, Tensor) and isinstance(u, Tensor) and isinstance(v, Tensor):
-        return torch.addcmul(start, u, v)
+        return start + u * v if start.requires_grad else torch.addcmul(start, u, v)
     return _sum(start, multiply(u, v))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cnf.calculus.errors import UntraceableError
 from cnf.calculus.frame import Frame
+from cnf.calculus.summed_chains import SummedChains, pays_off
 
 Value = Any
 """A tensor or a jet. A jet's parts are jets again when differentiations nest."""
@@ -45,8 +46,13 @@ class Jet:
 
     def chains(self, terms: list[Value]) -> list["Jet"]:
         """Return the jets of g(u), g'(u) and so on, as far as these derivatives of g reach."""
+        if self.frame.curvature == "sum" and pays_off(self.first, self.second, terms[1:]):
+            flat = SummedChains.apply(self.first, self.second, *terms[1:])
+            return [
+                Jet(*jet, self.frame) for jet in zip(terms, flat[::2], flat[1::2], strict=False)
+            ]
         # Against a lone row, a missing axis would cost the backward pass a sum over that row.
-        rows = [term[None] if isinstance(term, Tensor) else term for term in terms[1:]]
+        rows = [g[None] if isinstance(g, Tensor) and g.ndim else g for g in terms[1:]]
         seconds: list[Value] = [None] * len(rows)
         if self.frame.order == 2:
             left, right = self.frame.factors(self.first, self.first)
