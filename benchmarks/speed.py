@@ -28,8 +28,9 @@ def draw(results: race.Results, curves: list[scaling.Curve], path: Path) -> None
         gains = np.array(race.speed_ups(results, runner))
         drawn = bars.bar(places + offset, gains - 1, 0.4, bottom=1, label=label)
         bars.bar_label(drawn, [f"{g:.{int(g < 10)}f}" for g in gains], fontsize="small")
-    bars.set_xticks(places, ["\n".join(row) for row in results])
+    bars.set_xticks(places, ["\n".join(row) for row in results], fontsize="small")
     bars.set(yscale="log", ylabel="Times faster than the best peer")
+    bars.margins(y=0.1)
     bars.legend(frameon=False)
     axes = dict(zip(dict.fromkeys(curve.variable for curve in curves), panels, strict=True))
     for curve in curves:
@@ -39,7 +40,7 @@ def draw(results: race.Results, curves: list[scaling.Curve], path: Path) -> None
         ax.set(xlabel=curve.variable, ylabel="Seconds")
         ax.set_xticks(curve.sizes, [f"{size:,}" for size in curve.sizes], fontsize="small")
         ax.xaxis.set_minor_locator(NullLocator())
-        ax.legend(frameon=False)
+        ax.legend(frameon=False, loc="lower right", fontsize="small")
     figure.savefig(path, dpi=90)
 
 
