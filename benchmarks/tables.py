@@ -16,6 +16,7 @@ import pandas as pd
 import torch
 
 import cnf
+from benchmarks.timing import markdown
 from cnf.errors import Notice
 
 
@@ -76,9 +77,7 @@ def workers(jobs: int) -> ProcessPoolExecutor:
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:
-    print()
-    for cells in (header, ["---"] * len(header), *rows):
-        print("|", " | ".join(cells), "|")
+    print("\n" + markdown(" | ".join(header), rows))
 
 
 def _data_folder(text: str) -> Path:
