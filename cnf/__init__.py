@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cnf import plots as plots
-    from cnf.calculus.jacobian_operator import JacobianOperator as JacobianOperator
+    from cnf.calculus.jacobians import JacobianOperator as JacobianOperator
+    from cnf.calculus.jacobians import sparse_jacobian as sparse_jacobian
     from cnf.calculus.jet import Jet as Jet
     from cnf.calculus.operators import hessian_diagonal as hessian_diagonal
     from cnf.calculus.operators import jacobian_diagonal as jacobian_diagonal
     from cnf.calculus.operators import laplacian as laplacian
-    from cnf.calculus.sparse import sparse_jacobian as sparse_jacobian
-    from cnf.calculus.tracing import register_jet_rule as register_jet_rule
+    from cnf.calculus.rules import register_jet_rule as register_jet_rule
     from cnf.experiment.run import Run as Run
     from cnf.experiment.run import load as load
     from cnf.experiment.training import train as train
@@ -36,7 +36,7 @@ _HOMES = {
     "FokkerPlanck": "cnf.objectives.fokker_planck",
     "HutchPlusPlus": "cnf.flow.estimators",
     "Hutchinson": "cnf.flow.estimators",
-    "JacobianOperator": "cnf.calculus.jacobian_operator",
+    "JacobianOperator": "cnf.calculus.jacobians",
     "Jet": "cnf.calculus.jet",
     "MLP": "cnf.fields.mlp",
     "ReverseKL": "cnf.objectives.reverse_kl",
@@ -48,8 +48,8 @@ _HOMES = {
     "jacobian_diagonal": "cnf.calculus.operators",
     "laplacian": "cnf.calculus.operators",
     "load": "cnf.experiment.run",
-    "register_jet_rule": "cnf.calculus.tracing",
-    "sparse_jacobian": "cnf.calculus.sparse",
+    "register_jet_rule": "cnf.calculus.rules",
+    "sparse_jacobian": "cnf.calculus.jacobians",
     "train": "cnf.experiment.training",
 }
 __all__ = [*_HOMES, "plots"]

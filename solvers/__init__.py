@@ -11,8 +11,8 @@ from solvers.errors import (
 )
 from solvers.options import Backsolve, Solver
 from solvers.problem import Stats
-from solvers.scanning import scan
-from solvers.solution import Solution, solve
+from solvers.scan import scan
+from solvers.solve import Solution, solve
 
 __all__ = [
     "AdjointError",

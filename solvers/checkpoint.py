@@ -11,13 +11,20 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.graph import saved_tensors_hooks
 from torch.jit import optimized_execution
 
-from solvers.ambient import Ambient, RandomState
+from solvers._torch_compat import (
+    assert_on_device,
+    is_forward_mode,
+    is_transformed,
+    outside_transforms,
+    refuses_saved_tensor_hooks,
+    saved_version,
+    version,
+)
 from solvers.errors import AdjointError, warn
-from solvers.host import is_forward_mode, is_transformed, version
+from solvers.replay_state import RandomState, ReplayState
 from solvers.state import State, detached
 
 Result = TypeVar("Result")
@@ -40,7 +47,7 @@ class Checkpoints:
     """A chain of segments, of which at most one has its saved tensors in memory."""
 
     def __init__(self, modules: Iterable[nn.Module], device: torch.device) -> None:
-        self.ambient = Ambient(modules, device)
+        self.replay_state = ReplayState(modules, device)
         self.device = device
         # The segment is named by a token, since a reference to it would make a cycle.
         self.latest: tuple[object, _Tape] | None = None
@@ -72,8 +79,7 @@ class Checkpoints:
                     raise
                 self._holding = True
             except RuntimeError as error:
-                # torch.func offers no other sign that it refuses to run under hooks.
-                if "saved tensor hooks" not in str(error):
+                if not refuses_saved_tensor_hooks(error):
                     raise
                 warn(_KEPT.format("torch.func.grad, vjp or jacrev inside the function"))
                 self._usable = False
@@ -92,7 +98,7 @@ def assert_reproduced(expected: Tensor, found: Tensor) -> None:
     if expected.is_floating_point():
         # Some accelerator kernels add in an order that varies from run to run.
         allowed = expected.abs().nansum() * (32 * torch.finfo(expected.dtype).eps)
-        torch._assert_async(~((found - expected).abs_().nansum() > allowed), _CHANGED)
+        assert_on_device(~((found - expected).abs_().nansum() > allowed), _CHANGED)
 
 
 class _DroppedTooSoon(BaseException):
@@ -111,7 +117,7 @@ class _Tape:
     def pack(self, tensor: Tensor) -> int:
         if self.holding:
             self.tensors.append(tensor)
-        self.marks.append((tensor._version, tensor.shape))
+        self.marks.append((saved_version(tensor), tensor.shape))
         return len(self.marks) - 1
 
     def unpack(self, index: int) -> Tensor:
@@ -120,7 +126,7 @@ class _Tape:
         self.was_read = True
         tensor = self.tensors[index]
         # Autograd leaves this check of its own to whoever installs hooks.
-        if tensor._version != self.marks[index][0]:
+        if saved_version(tensor) != self.marks[index][0]:
             raise AdjointError(_OVERWRITTEN)
         return tensor
 
@@ -177,10 +183,10 @@ class _Segment:
         tape = _Tape(holding=True)
         try:
             with (
-                temporarily_clear_interpreter_stack(),  # the backward pass may be under vmap
+                outside_transforms(),  # the backward pass may be under vmap
                 torch.inference_mode(False),
                 torch.enable_grad(),
-                self._chain.ambient.restored(),
+                self._chain.replay_state.restored(),
                 self.random_state.replayed(),
                 saved_tensors_hooks(tape.pack, tape.unpack),
                 optimized_execution(False),

@@ -5,12 +5,11 @@ import math
 import torch
 from torch import Tensor
 
+from solvers._torch_compat import has_values, is_forward_mode
 from solvers.errors import MaxStepsError, NonFiniteError, SolverError, StepUnderflowError
-from solvers.host import has_values, is_forward_mode
-from solvers.norm import where
 from solvers.options import Solver
 from solvers.problem import Problem
-from solvers.state import State, combine, detached
+from solvers.state import State, combine, detached, true_indices
 
 # Tolerances bound the state but not its gradient, which can vary where the state does not.
 DIFFERENTIATED_STEP = 0.1
@@ -107,7 +106,7 @@ class Controller:
         if not self._errors:
             return []
         sizes = self.problem.norm(self._errors)
-        return where(sizes >= 0.5 * sizes.max().clamp(max=2)) if sizes.numel() else []
+        return true_indices(sizes >= 0.5 * sizes.max().clamp(max=2)) if sizes.numel() else []
 
 
 def require_finite(problem: Problem, progress: float, *states: State) -> None:

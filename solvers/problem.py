@@ -1,16 +1,39 @@
-"""What a stepper is given: a right-hand side, a span and a way to measure error."""
+"""The initial value problem that a stepper is given: a right-hand side, a span and a norm."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage, strided
 
-from solvers.buffers import BufferGuard
-from solvers.host import version
-from solvers.norm import SampleNorm
-from solvers.span import Span
-from solvers.state import State, structured_like
+from solvers._torch_compat import has_memory, version
+from solvers.state import SampleNorm, State, structured_like
+from solvers.times import Span
+
+
+class BufferGuard:
+    """Copies the first derivative, and all the others if the second shows the same memory."""
+
+    def __init__(self) -> None:
+        self.needed = True
+        self._reused = False
+        # Holding the memory keeps the allocator from handing it out again.
+        self._first: list[UntypedStorage] | None = None
+
+    def __call__(self, derivative: State) -> State:
+        if not self._reused:
+            storages = [part.untyped_storage() for part in derivative if _has_storage(part)]
+            if self._first is None:
+                self._first, self.needed = storages, bool(storages)
+            else:
+                known = {storage.data_ptr() for storage in self._first if storage.nbytes()}
+                self.needed = self._reused = any(s.data_ptr() in known for s in storages)
+                self._first = None
+        return tuple(part.clone() for part in derivative) if self.needed else derivative
+
+
+def _has_storage(x: Tensor) -> bool:
+    return has_memory(x) and type(x) is Tensor and x.layout == strided
 
 
 @dataclass

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass, replace
 
+import torch
+from torch import Tensor
+
 from solvers.checkpoint import Checkpoints
 from solvers.control import Controller, require_finite
+from solvers.methods.runge_kutta import TABLEAUS, Step, Tableau, take_step
 from solvers.options import Solver
 from solvers.problem import Problem, Stats
-from solvers.runge_kutta import Step, take_step
-from solvers.saving import Recorder, SaveTimes
-from solvers.state import State
-from solvers.tableaus import TABLEAUS, Tableau
+from solvers.state import State, per_sample
+from solvers.times import SaveTimes
 
 # Lets the last step absorb the rounding in a sum of equal steps.
 _STRETCH = 1 + 1e-9
@@ -58,6 +60,48 @@ class Stepper:
         """The problem, with recomputation charged to the backward pass."""
         return (
             replace(self.problem, stats=self.backward_stats or Stats()) if again else self.problem
+        )
+
+
+class Recorder:
+    """Collects the states at the save times from steps that arrive in order."""
+
+    def __init__(self, saves: SaveTimes) -> None:
+        self._saves = saves
+        self._states: dict[int, State] = {}
+        self._waiting = sorted(range(len(saves.bounds)), key=lambda i: -saves.bounds[i][0])
+
+    def is_due(self, end: float) -> bool:
+        """Whether a step that ends at this progress may hold a save time."""
+        return bool(self._waiting) and self._saves.bounds[self._waiting[-1]][0] <= end
+
+    def record(self, step: Step) -> None:
+        unfinished = []
+        while self.is_due(step.end):
+            index = self._waiting.pop()
+            self._states[index] = self._interpolate(index, step)
+            if self._saves.bounds[index][1] > step.end:
+                unfinished.append(index)
+        self._waiting += reversed(unfinished)
+
+    def states(self) -> list[State]:
+        return [self._states[index] for index in range(len(self._states))]
+
+    def _interpolate(self, index: int, step: Step) -> State:
+        progress = self._saves.progress[index]
+        fraction = (progress - step.start) / (step.end - step.start)
+        if not isinstance(fraction, Tensor):
+            return step.interpolate(fraction)
+        # Samples that are not there yet get a stand-in, which a later step replaces.
+        if self._saves.bounds[index][1] > step.end:
+            fraction = torch.where(fraction > 2, 0.0, fraction)
+        if index not in self._states:
+            return step.interpolate(fraction)
+        reached = fraction > 0
+        state = step.interpolate(torch.where(reached, fraction, 0.0))
+        return tuple(
+            torch.where(per_sample(reached, new), new, old)
+            for new, old in zip(state, self._states[index], strict=True)
         )
 
 

@@ -13,7 +13,7 @@ from matplotlib import pyplot
 
 import cnf
 import solvers
-from cnf.calculus.rules import RULES
+from cnf.calculus.jet import RULES
 from cnf.cli import main
 from cnf.experiment.config_file import load_config
 

@@ -5,8 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from cnf.calculus.frame import Frame
-from cnf.calculus.jet import Jet, Value, linear_map, newest_frame, parts
+from cnf.calculus.jet import Frame, Jet, Value, linear_map, newest_frame, parts
 
 
 def add(u: Value, v: Value) -> Value:

@@ -5,10 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from cnf.calculus.errors import DerivativeError
-from cnf.calculus.frame import Frame
-from cnf.calculus.jet import Jet, Value, parts, plain, zero_rows
-from solvers.host import can_read
+from cnf._torch_compat import can_read
+from cnf.calculus.diagnostics import DerivativeError
+from cnf.calculus.jet import Frame, Jet, Value, parts, plain, zero_rows
 
 UNDEFINED_DERIVATIVE = (
     "a norm, cdist or square root at zero has no derivative, and the diagonal of a table of pair "
@@ -25,7 +24,7 @@ def axes(x: Value, chosen: range | None = None) -> Tensor:
     return unit.reshape(len(chosen), 1, *x.shape[1:]).expand(len(chosen), *x.shape)
 
 
-def filled(u: Value, frame: Frame, directions: int) -> Jet:
+def as_jet(u: Value, frame: Frame, directions: int) -> Jet:
     """Return u as a jet of this frame, with its zero derivatives written out."""
     value, first, second = parts(u, frame)
     first = zero_rows(directions, value) if first is None else first
@@ -70,3 +69,11 @@ def require_defined(value: Value, derivatives: Value) -> None:
             f"The function is finite at samples {samples} but its derivatives are NaN; "
             f"{UNDEFINED_DERIVATIVE}."
         )
+
+
+def symmetric(pairs: Tensor, directions: int) -> Tensor:
+    """Unfold the rows of a frame of pairs into `(directions, directions, ...)`."""
+    index = torch.arange(directions, device=pairs.device)
+    row, column = torch.minimum(index[:, None], index), torch.maximum(index[:, None], index)
+    position = row * directions - row * (row + 1) // 2 + column
+    return pairs.index_select(0, position.flatten()).unflatten(0, (directions, directions))

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cnf.calculus.gradients import Tape
+from cnf._torch_compat import is_transformed
 from cnf.calculus.jet import Jet, Value
-from solvers.host import is_transformed
+from cnf.calculus.tape import Tape
 
 Series = Callable[[Tensor], Iterator[Tensor]]
 

@@ -1,15 +1,69 @@
-"""A tensor with its first and second derivatives, which PyTorch code can take as an input."""
+"""Jets: tensors with their first and second derivatives, which PyTorch code can take as inputs.
 
-from collections.abc import Callable, Iterable, Iterator
+An operation on a jet is looked up in `RULES`, and failing that goes to `FALLBACKS`. Importing the
+package fills both.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from itertools import count, pairwise
+from types import BuiltinFunctionType, MethodDescriptorType
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from cnf.calculus.errors import UntraceableError
-from cnf.calculus.frame import Frame
-from cnf.calculus.summed_chains import SummedChains, pays_off
+from cnf._torch_compat import (
+    is_forward_grad_enabled,
+    is_forward_mode,
+    is_intercepted,
+    is_transformed,
+)
+from cnf.calculus.diagnostics import JetUnsupportedError, current_tally, report_fallback
+
+Curvature = Literal["none", "sum", "each", "pairs"]
+
+_levels: Iterator[int] = count()
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What the jets of one differentiation share.
+
+    Along directions v_1..v_K, the rows of a jet's `second` are, by `curvature`:
+
+    - `none`: not carried;
+    - `sum`: one row, the sum of D2[v_k, v_k];
+    - `each`: K rows, D2[v_k, v_k];
+    - `pairs`: D2[v_i, v_j] for i <= j, in the order of `torch.triu_indices`.
+
+    Differentiations nest: a newer frame has a higher level, and its jets hold the older ones'.
+    """
+
+    curvature: Curvature
+    level: int = field(default_factory=lambda: next(_levels), compare=False)
+
+    @property
+    def order(self) -> int:
+        return 1 if self.curvature == "none" else 2
+
+    def rows(self, directions: int) -> int:
+        """Return how many rows `second` has."""
+        pairs = directions * (directions + 1) // 2
+        return {"none": 0, "sum": 1, "each": directions, "pairs": pairs}[self.curvature]
+
+    def factors(self, left: Any, right: Any) -> tuple[Any, Any]:
+        """Line up two sets of first derivatives, so that their product can be collected."""
+        if self.curvature != "pairs":
+            return left, right
+        rows, columns = torch.triu_indices(left.shape[0], left.shape[0], device=left.device)
+        return left.index_select(0, rows), right.index_select(0, columns)
+
+    def collect(self, products: Any) -> Any:
+        """Turn products of first derivatives into rows of `second`."""
+        return products.sum(0, keepdim=True) if self.curvature == "sum" else products
+
 
 Value = Any
 """A tensor or a jet. A jet's parts are jets again when differentiations nest."""
@@ -19,6 +73,20 @@ _OPERATORS = (
     "add radd iadd sub rsub isub mul rmul imul truediv rtruediv itruediv pow rpow ipow "
     "matmul rmatmul neg abs lt le gt ge eq ne getitem setitem bool"
 )
+
+
+_IN_PLACE_OPERATORS = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
+_NEEDS_A_TENSOR = {"grad", "backward", "item", "numpy", "tolist", "register_hook", "__setitem__"}
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+
+RULES: dict[Callable, Callable] = {}
+"""The rule of each operation, called as `rule(op, *args, **kwargs)`.
+
+A rule may return `NotImplemented` to leave a form of its operation to the fallbacks.
+"""
+
+FALLBACKS: list[Callable] = []
+"""Rules for any operation, tried in order. The last never declines."""
 
 
 class Jet:
@@ -94,7 +162,7 @@ class Jet:
         return partial(_dispatch, method, self)
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
-        raise UntraceableError("it converts to a NumPy array")
+        raise JetUnsupportedError("it converts to a NumPy array")
 
     def __len__(self) -> int:
         return len(self.value)
@@ -107,9 +175,50 @@ class Jet:
 
 
 def _dispatch(op: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    from cnf.calculus.tracing import dispatch  # The rules are written in terms of jets.
+    """Apply an operation to arguments of which some are jets."""
+    if not is_forward_grad_enabled():
+        # Following a custom Function's forward pass would bypass its own backward pass.
+        raise JetUnsupportedError("it calls a custom autograd.Function")
+    if kwargs.get("out") is not None:
+        raise JetUnsupportedError("it passes out=")
+    if kwargs.get("inplace"):
+        return _overwrite(args[0], _dispatch(op, *args, **{**kwargs, "inplace": False}))
+    if op in RULES:
+        result = RULES[op](op, *args, **_with_torch_keywords(op, kwargs))
+        if result is not NotImplemented:
+            count_numbers("by rule", result)
+            return result
+    name = getattr(op, "__name__", repr(op))
+    if name in _NEEDS_A_TENSOR:
+        raise JetUnsupportedError(f"it calls {name}")
+    if name in _IN_PLACE_OPERATORS:
+        return _overwrite(args[0], _dispatch(getattr(Tensor, "__" + name[3:]), *args, **kwargs))
+    if name.endswith("_") and not name.endswith("__"):
+        fresh = getattr(Tensor, name[:-1], None)
+        if not callable(fresh):
+            raise JetUnsupportedError(f"it calls {name}")
+        return _overwrite(args[0], _dispatch(fresh, *args, **kwargs))
+    report_fallback(
+        f"Jets have no rule for {name}, so it takes slower autodiff; see register_jet_rule."
+    )
+    results = (fallback(op, *args, **kwargs) for fallback in FALLBACKS)
+    return next(result for result in results if result is not NotImplemented)
 
-    return dispatch(op, args, kwargs)
+
+def _overwrite(target: Value, result: Value) -> Jet:
+    """Stand in for an operation in place, which is sound only if nothing else sees the memory."""
+    if not isinstance(target, Jet) or target.aliased or not isinstance(result, Jet):
+        raise JetUnsupportedError("it writes in place to a view, an input or a constant")
+    target.value, target.first, target.second = result.value, result.first, result.second
+    target.frame = result.frame
+    return target
+
+
+def _with_torch_keywords(op: Callable, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Rename the NumPy keywords that torch's built-in operations accept, and rules do not."""
+    if kwargs and isinstance(op, BuiltinFunctionType | MethodDescriptorType):
+        return {_NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+    return kwargs
 
 
 def _operator(op: Callable) -> Callable:
@@ -118,6 +227,19 @@ def _operator(op: Callable) -> Callable:
 
 for _name in _OPERATORS.split():
     setattr(Jet, f"__{_name}__", _operator(getattr(Tensor, f"__{_name}__")))
+
+
+def mark_aliased(*values: Any) -> None:
+    """Note that these jets stand for tensors which may be views of one another."""
+    for value in values:
+        if isinstance(value, Jet):
+            value.aliased = True
+
+
+def count_numbers(way: str, *values: Any) -> None:
+    """Add the size of the largest of these jets to the tally, if one is kept."""
+    if (counts := current_tally()) is not None:
+        counts[way] += max((plain(u).numel() for u in values if isinstance(u, Jet)), default=0)
 
 
 def newest_frame(operands: Iterable[Any]) -> Frame | None:
@@ -173,3 +295,54 @@ def linear_map(fn: Callable, *operands: Value, broadcasts: bool = False) -> Any:
         return Jet(value, first, second, frame)
     pieces = zip(value, first, second or [None] * len(value), strict=True)
     return tuple(Jet(*piece, frame) for piece in pieces)
+
+
+def pays_off(first: Any, second: Any, terms: Sequence[Any]) -> bool:
+    """Say whether these are plain tensors of one shape, whose gradient autograd is recording."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return False
+    return (
+        all(isinstance(x, Tensor) for x in (first, second, *terms))
+        and first.requires_grad
+        and all(x.shape == first.shape[1:] and x.dtype == first.dtype for x in terms)
+        and second.shape[1:] == first.shape[1:]
+        and not (is_transformed() or is_forward_mode() or is_intercepted())
+    )
+
+
+class SummedChains(torch.autograd.Function):
+    """Maps u's `first` and `second`, and g', g'' and so on, to those two parts of each chain."""
+
+    @staticmethod
+    def forward(ctx: Any, first: Tensor, second: Tensor, *terms: Tensor) -> tuple[Tensor, ...]:
+        squares = (first * first).sum(0, keepdim=True)
+        ctx.save_for_backward(first, second, squares, *terms)
+        parts: list[Tensor] = []
+        for slope, bend in pairwise(terms):
+            parts += [slope * first, (bend * squares).addcmul_(slope, second)]
+        return tuple(parts)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor, ...]:
+        first, second, squares, *terms = ctx.saved_tensors
+        if torch.is_grad_enabled():  # The saved ones have no graph.
+            squares = (first * first).sum(0, keepdim=True)
+        of_firsts, of_seconds = cotangents[::2], cotangents[1::2]
+        of_squares = 2 * _dot(terms[1:], of_seconds)
+        of_terms, owed = [], None
+        for of_first, of_second in zip(of_firsts, of_seconds, strict=True):
+            of_slope = torch.addcmul((of_first * first).sum(0, keepdim=True), of_second, second)
+            of_terms.append(of_slope if owed is None else of_slope + owed)
+            owed = of_second * squares  # to this chain's bend, which is the next one's slope
+        return (
+            _dot([*terms[:-1], of_squares], [*of_firsts, first]),
+            _dot(terms[:-1], of_seconds),
+            *(gradient.squeeze(0) for gradient in (*of_terms, owed) if gradient is not None),
+        )
+
+
+def _dot(left: Sequence[Tensor], right: Sequence[Tensor]) -> Tensor:
+    total = left[0] * right[0]
+    for a, b in zip(left[1:], right[1:], strict=True):
+        total = torch.addcmul(total, a, b)
+    return total

@@ -7,15 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from cnf.calculus.autodiff import push_forward
-from cnf.calculus.differences import require_sound
-from cnf.calculus.directions import axes, filled, require_defined
-from cnf.calculus.events import noticing
-from cnf.calculus.frame import Curvature, Frame
-from cnf.calculus.gradients import ordinary, outside_inference_mode
-from cnf.calculus.jet import Jet, Value, plain
+from cnf.calculus.diagnostics import noticing
+from cnf.calculus.directions import as_jet, axes, require_defined
+from cnf.calculus.jet import Curvature, Frame, Jet, Value, plain
 from cnf.calculus.memory import Widest, how_many_fit
-from cnf.calculus.tracing import trace
+from cnf.calculus.propagation import push_forward, try_rules
+from cnf.calculus.soundness import require_sound
+from cnf.calculus.tape import non_inference, outside_inference_mode
 from solvers.checkpoint import Checkpoints
 
 Function = Callable[[Tensor], Tensor]
@@ -92,15 +90,15 @@ def _over_axes(
         frame = Frame(curvature)
         seed = Jet(inputs[0], axes(x, chosen), None, frame)
         with noticing() as events:
-            traced = trace(outputs, seed)
+            traced = try_rules(outputs, seed)
         # Jets that come through undetached have seen all of the function; autograd may not.
         doubtful |= traced is None or "detach" in events
         (y,) = traced or push_forward(outputs, [seed], scalars=[0] if check is _scalar else [])
-        rows = read(filled(y, frame, len(chosen)), chosen)
+        rows = read(as_jet(y, frame, len(chosen)), chosen)
         return rows, (rows,)
 
     with outside_inference_mode():
-        x = ordinary(x) if isinstance(x, Tensor) else x
+        x = non_inference(x) if isinstance(x, Tensor) else x
         point = plain(x).clone()
         with Widest(point) as widest:
             value = check(fn(point), point).detach()

@@ -8,7 +8,7 @@ import torch
 
 from cnf.experiment.config import Config
 from cnf.flow import fused
-from solvers.tableaus import TABLEAUS
+from solvers.methods.runge_kutta import TABLEAUS
 
 # The steps and the seconds of the shortest runs that gain.
 _FUSED, _TORCH_COMPILE = (100, 5), (1500, 40)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from cnf._torch_compat import foreach_mul_, foreach_norm
 from cnf.errors import InputError
 from cnf.experiment import processes
 from cnf.experiment.checkpoints import State
@@ -95,12 +96,12 @@ class Descent:
 
 def clip(loss: Tensor, gradients: list[Tensor]) -> float:
     """Limit the gradient's norm and return the loss as a number, if both are finite."""
-    norm = torch.stack(torch._foreach_norm(gradients)).norm()
+    norm = torch.stack(foreach_norm(gradients)).norm()
     value, size = torch.stack([loss, norm]).tolist()  # the step's one host read
     if not math.isfinite(value):
         raise BadBatchError("the loss was not finite")
     if not math.isfinite(size):
         raise BadBatchError("the gradient was not finite")
     if size > _GRADIENT_NORM_LIMIT:
-        torch._foreach_mul_(gradients, _GRADIENT_NORM_LIMIT / size)
+        foreach_mul_(gradients, _GRADIENT_NORM_LIMIT / size)
     return value

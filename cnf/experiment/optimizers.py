@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from cnf._torch_compat import foreach_mul_
+
 Moments = dict[str, Tensor]
 
 
@@ -31,7 +33,7 @@ class Optimizer(ABC):
     def step(self, gradients: list[Tensor], learning_rate: float) -> None:
         if self.weight_decay:
             matrices = [weight for weight in self.weights if weight.ndim > 1]
-            torch._foreach_mul_(matrices, max(1 - learning_rate * self.weight_decay, 0.0))
+            foreach_mul_(matrices, max(1 - learning_rate * self.weight_decay, 0.0))
         self.steps += 1
         self._move(gradients, learning_rate)
 

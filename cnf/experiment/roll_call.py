@@ -12,6 +12,8 @@ from functools import cache
 
 from torch import distributed
 
+from cnf._torch_compat import default_store
+
 SECONDS = 60.0
 
 _calls: Counter[str] = Counter()
@@ -35,7 +37,7 @@ def all_answer(request: str) -> bool:
 
 def _store() -> tuple[distributed.Store, int]:
     if distributed.is_initialized():
-        return distributed.distributed_c10d._get_default_store(), distributed.get_world_size()
+        return default_store(), distributed.get_world_size()
     return _launchers_store()
 
 

@@ -7,6 +7,14 @@ vanishes at the solution, as those of PDEs do, are limited by conditioning, whic
 import torch
 from torch import Tensor
 
+from cnf._torch_compat import (
+    foreach_add_,
+    foreach_addcmul_,
+    foreach_div,
+    foreach_lerp_,
+    foreach_mul_,
+    foreach_sqrt,
+)
 from cnf.experiment.optimizers import Moments, Optimizer
 
 # A short memory lets the steps keep their size while the gradients fall by orders of magnitude.
@@ -31,19 +39,19 @@ class Soap(Optimizer):
         pairs = list(zip(map(_as_matrix, gradients), self.moments, strict=True))
         rotated = [_rotate(gradient, moments) for gradient, moments in pairs]
         means, squares = self._each("mean"), self._each("square")
-        torch._foreach_lerp_(means, rotated, 1 - self.momentum)
-        torch._foreach_mul_(squares, _MEMORY)
-        torch._foreach_addcmul_(squares, rotated, rotated, 1 - _MEMORY)
-        roots = torch._foreach_sqrt(squares)
-        torch._foreach_add_(roots, 1e-12)
+        foreach_lerp_(means, rotated, 1 - self.momentum)
+        foreach_mul_(squares, _MEMORY)
+        foreach_addcmul_(squares, rotated, rotated, 1 - _MEMORY)
+        roots = foreach_sqrt(squares)
+        foreach_add_(roots, 1e-12)
         updates = [
             _rotate(scaled, moments, back=True).view(weight.shape)
             for scaled, moments, weight in zip(
-                torch._foreach_div(means, roots), self.moments, self.weights, strict=True
+                foreach_div(means, roots), self.moments, self.weights, strict=True
             )
         ]
         correction = (1 - _MEMORY**self.steps) ** 0.5 / (1 - self.momentum**self.steps)
-        torch._foreach_add_(self.weights, updates, alpha=-learning_rate * correction)
+        foreach_add_(self.weights, updates, alpha=-learning_rate * correction)
         for gradient, moments in pairs:
             for statistic, rows in zip(_SIDES.values(), (gradient, gradient.T), strict=True):
                 if statistic in moments:

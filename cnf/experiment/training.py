@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from cnf.calculus.gradients import outside_inference_mode
+from cnf.calculus.tape import outside_inference_mode
 from cnf.errors import InputError, TrainingError, notify
 from cnf.experiment import checkpoints, logbook, processes, recording
 from cnf.experiment.budget import Budget

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cnf._torch_compat import foreach_lerp_
 from cnf.experiment.checkpoints import State
 from cnf.flow.model import CNF
 from cnf.objectives.base import Objective
@@ -49,7 +50,7 @@ class Validator:
     def follow(self, step: int) -> None:
         """Fold in the newest weights. The average spans a share of the steps so far."""
         span = min(1 + step * self._share, self._span)
-        torch._foreach_lerp_(self._averages, self._newest, 1 / span)
+        foreach_lerp_(self._averages, self._newest, 1 / span)
 
     def judge(self, *, gap: bool) -> Verdict:
         losses = self._losses(self._converged)

@@ -6,19 +6,20 @@ from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
-from torch.nn.utils.parametrizations import _SpectralNorm
-from torch.nn.utils.spectral_norm import SpectralNorm
 
-from cnf.calculus.autodiff import refuse_unsound_graph
-from cnf.calculus.differences import custom_functions, is_cut, require_differentiable_backward
-from cnf.calculus.gradients import Tape
-from cnf.calculus.inspection import Cuts, Switches
+from cnf._torch_compat import BatchNorm, Dropout, can_read, has_spectral_norm, is_transformed
+from cnf.calculus.decompositions import decomposed
 from cnf.calculus.memory import Widest
-from cnf.calculus.spelling import spelt_out
+from cnf.calculus.soundness import (
+    Cuts,
+    Switches,
+    custom_functions,
+    is_cut,
+    refuse_unsound_graph,
+    require_differentiable_backward,
+)
+from cnf.calculus.tape import Tape
 from cnf.fields.kinks import kinks_between
-from solvers.host import can_read, is_transformed
 
 _Result = TypeVar("_Result")
 
@@ -51,11 +52,11 @@ def audit(
     at_times = [partial(velocity, t) for t in times]
 
     def examine(watched: Tensor) -> Findings:
-        with spelt_out(), Widest(watched) as widest, Cuts() as cuts, Switches(watched) as switches:
+        with decomposed(), Widest(watched) as widest, Cuts() as cuts, Switches(watched) as switches:
             result = at_times[0](watched)
         refuse_unsound_graph([result], watched)
         if len(z) and can_read(result):
-            with spelt_out():
+            with decomposed():
                 again = at_times[0](torch.cat([watched[:1], 1 - watched[1:] / 2]))
             _require_same(result[0].detach(), again[0].detach())
         functions = custom_functions(result, watched)
@@ -75,7 +76,7 @@ def kinks_at(
     """Name the kinks of one evaluation, without reading on the host."""
 
     def examine(watched: Tensor) -> list[str]:
-        with spelt_out():
+        with decomposed():
             return kinks_between(velocity(watched), watched, module)
 
     return _with_graph(examine, z)
@@ -98,17 +99,16 @@ def _with_graph(examine: Callable[[Tensor], _Result], z: Tensor) -> _Result:
 
 
 def _unrepeatable(layer: nn.Module) -> str | None:
-    if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
+    if isinstance(layer, BatchNorm) and (layer.training or layer.running_mean is None):
         return "the rest of its batch, as it does in training mode or without running statistics"
     if not layer.training:
         return None
-    rate = layer.p if isinstance(layer, _DropoutNd) else 0
+    rate = layer.p if isinstance(layer, Dropout) else 0
     if isinstance(layer, nn.MultiheadAttention | nn.RNNBase):
         rate = layer.dropout
     if rate > 0 or isinstance(layer, nn.RReLU):
         return "chance, as dropout does in training mode"
-    parts = [layer, *layer._forward_pre_hooks.values()]
-    if any(isinstance(part, _SpectralNorm | SpectralNorm) for part in parts):
+    if has_spectral_norm(layer):
         return "earlier calls, as spectral_norm does in training mode"
     return None
 

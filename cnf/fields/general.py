@@ -10,17 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from cnf._torch_compat import uncompiled
 from cnf.calculus.algebra import reshape
-from cnf.calculus.autodiff import push_forward
-from cnf.calculus.differences import CUT_GRAPH
-from cnf.calculus.directions import axes, filled
-from cnf.calculus.errors import DerivativeError
-from cnf.calculus.events import noticing
-from cnf.calculus.frame import Frame
-from cnf.calculus.gradients import Tape, ordinary
-from cnf.calculus.jet import Jet, Value, linear_map, plain
-from cnf.calculus.spelling import spelt_out
-from cnf.calculus.tracing import propagate, tally, trace
+from cnf.calculus.decompositions import decomposed
+from cnf.calculus.diagnostics import DerivativeError, noticing, tally
+from cnf.calculus.directions import as_jet, axes
+from cnf.calculus.jet import Frame, Jet, Value, linear_map, plain
+from cnf.calculus.propagation import propagate, push_forward, try_rules
+from cnf.calculus.soundness import CUT_GRAPH
+from cnf.calculus.tape import Tape, non_inference
 from cnf.fields.audit import audit, kinks_at
 from cnf.fields.kinks import refuse_kinks
 from cnf.fields.mlp import MLP
@@ -101,7 +99,7 @@ class General:
     def with_pullback(self, t: Tensor, z: Tensor, tensors: Tensors) -> tuple[Tensor, Pullback]:
         with Tape() as tape:
             z = tape.watch(z)
-            with spelt_out():
+            with decomposed():
                 velocity = self.velocity(t, z, tensors)
 
         def pullback(vectors: Tensor) -> Tensor:
@@ -112,8 +110,8 @@ class General:
 
     def _traced(self, t: Tensor, z: Value, tensors: Tensors, directions: Tensor) -> Jet | None:
         frame = Frame("none")
-        found = trace(lambda u: [self.velocity(t, u, tensors)], Jet(z, directions, None, frame))
-        return None if found is None else filled(found[0], frame, len(directions))
+        found = try_rules(lambda u: [self.velocity(t, u, tensors)], Jet(z, directions, None, frame))
+        return None if found is None else as_jet(found[0], frame, len(directions))
 
     def _own_divergence(self, t: Tensor, z: Value, tensors: Tensors) -> Value:
         divergence = self._call(self.field.divergence, t, z, tensors)  # type: ignore[attr-defined]
@@ -154,7 +152,7 @@ def general_block(
         raise ValueError("The field is field(t, z, context), but no context= was passed.")
     takes_context = field.context_dim > 0 if type(field) is MLP else most > 2
     route = General(field, event, most > 1, caller)
-    own = {name: ordinary(tensor) for name, tensor in caller.tensors().items()}
+    own = {name: non_inference(tensor) for name, tensor in caller.tensors().items()}
 
     def tensors(context: Tensor | None) -> Tensors:
         return {**own, CONTEXT: context} if takes_context and context is not None else own
@@ -181,7 +179,7 @@ def _arity(field: Callable) -> tuple[int, float]:
     if isinstance(field, torch.jit.ScriptModule):
         arguments = field.forward.schema.arguments[1:]  # type: ignore[attr-defined]
         return sum(not argument.has_default_value() for argument in arguments), len(arguments)
-    field = getattr(field, "_orig_mod", field)  # What torch.compile wraps.
+    field = uncompiled(field)
     try:
         signature = inspect.signature(field.forward if isinstance(field, nn.Module) else field)
     except ValueError:

@@ -6,25 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules import module as torch_module
 
+from cnf._torch_compat import has_hooks
 from cnf.calculus.elementwise import Series
 from cnf.fields.activations import series_of
 from cnf.fields.closed_form import ClosedForm, couplings
 from cnf.fields.mlp import MLP
 from cnf.fields.route import CONTEXT, Block, Tensors
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-
 
 def has_closed_form(field: Any, event: tuple[int, ...]) -> bool:
     """Say whether a field is exactly a perceptron, with nothing that changes what a layer does."""
     if type(field) not in (MLP, nn.Sequential) or len(event) != 1 or hasattr(field, "divergence"):
         return False
-    if any(getattr(torch_module, "_global" + hooks) for hooks in _HOOKS) or any(
-        "forward" in vars(layer) or any(getattr(layer, hooks) for hooks in _HOOKS)
-        for layer in field.modules()
-    ):
+    if any("forward" in vars(layer) or has_hooks(layer) for layer in field.modules()):
         return False
     if type(field) is MLP:
         linears = [*field.layers, field.conditioning, field.affine]

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.distributions import Distribution, transform_to
 
 from cnf.calculus.algebra import add, multiply, reshape, total, where
-from cnf.calculus.errors import DerivativeError
+from cnf.calculus.diagnostics import DerivativeError, quietly
 from cnf.calculus.jet import Value, plain
-from cnf.calculus.tracing import propagate, quietly
+from cnf.calculus.propagation import propagate
 from cnf.flow.placement import tensors_in
 from cnf.flow.support import all_of_sample
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from cnf.calculus.differences import CUT_GRAPH
+from cnf.calculus.diagnostics import DerivativeError
 from cnf.calculus.directions import UNDEFINED_DERIVATIVE, require_defined
-from cnf.calculus.errors import DerivativeError
 from cnf.calculus.jet import Jet, plain
 from cnf.calculus.memory import how_many_fit
+from cnf.calculus.soundness import CUT_GRAPH
 from cnf.fields.closed_form import ClosedForm
 from cnf.fields.general import General, general_block
 from cnf.fields.kinks import refuse_kinks

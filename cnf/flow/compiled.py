@@ -16,11 +16,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cnf.calculus.gradients import Tape
+from cnf._torch_compat import (
+    autocast_disabled,
+    compile_error,
+    has_memory,
+    is_forward_mode,
+    is_intercepted,
+    is_transformed,
+)
+from cnf.calculus.tape import Tape
 from cnf.fields.route import Tensors
 from cnf.flow.systems import PER_SAMPLE, State, System
 from cnf.flow.tiling import Tiled
-from solvers.host import can_read, is_capturing, is_forward_mode, is_traced, is_transformed
 
 Wanted = tuple[int, ...] | None
 """The inputs whose gradients a kernel gives, or `None` for the kernel of the value."""
@@ -43,8 +50,8 @@ class CompiledSystem:
 
     def __call__(self, t: Tensor, state: State, tensors: Tensors) -> State:
         inputs = (t, *state, *tensors.values())
-        watched = is_transformed() or is_forward_mode() or is_traced()
-        if watched or not (len(state[0]) and _is_real(state[0])):
+        watched = is_transformed() or is_forward_mode() or is_intercepted()
+        if watched or not (len(state[0]) and has_memory(state[0])):
             return self.flat(*inputs)
         return _Evaluation.apply(self, *inputs) if torch.is_grad_enabled() else self.value(inputs)
 
@@ -52,10 +59,10 @@ class CompiledSystem:
         return self._launch(None, inputs, ()) or self.flat(*inputs)
 
     def gradients(self, wanted: tuple[int, ...], inputs: State, cotangents: State) -> State:
-        compilable = not torch.is_grad_enabled() and all(map(_is_real, cotangents))
+        compilable = not torch.is_grad_enabled() and all(map(has_memory, cotangents))
         if compilable and (found := self._launch(wanted, inputs, cotangents)):
             return found
-        with torch._C._DisableAutocast(), Tape() as tape:
+        with autocast_disabled(), Tape() as tape:
             watched = [tape.watch(x) if i in wanted else x for i, x in enumerate(inputs)]
             varied = [watched[i] for i in wanted]
             return tuple(tape.gradient(self.flat(*watched), varied, cotangents, last=True))
@@ -68,9 +75,9 @@ class CompiledSystem:
         if wanted not in self._plans:
             self._plans[wanted] = _plan(self.flat, wanted, inputs)
         try:
-            with torch._C._DisableAutocast():
+            with autocast_disabled():
                 return self._plans[wanted](inputs + cotangents)
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except compile_error() as error:
             _failed_devices.add(device)
             reason = str(error).strip().partition("\n")[0]
             warnings.warn(
@@ -156,8 +163,3 @@ def _compile(flat: _Flat, wanted: Wanted, count: int) -> Callable:
     # Torch limits how many variants one code object may have, so each kernel gets its own.
     own = types.FunctionType(kernel.__code__.replace(), globals(), closure=kernel.__closure__)
     return torch.compile(own, fullgraph=True, dynamic=False)
-
-
-def _is_real(x: Tensor) -> bool:
-    """Say whether x has memory for a kernel to work on, unlike a fake or vmapped tensor."""
-    return can_read(x) or is_capturing(x.device)

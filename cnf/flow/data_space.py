@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.distributions import Transform
 
 from cnf.calculus.algebra import reshape, total, where
-from cnf.calculus.directions import filled
-from cnf.calculus.frame import Frame
-from cnf.calculus.jet import Jet, Value, plain
-from cnf.calculus.tracing import propagate, quietly
+from cnf.calculus.diagnostics import quietly
+from cnf.calculus.directions import as_jet
+from cnf.calculus.jet import Frame, Jet, Value, plain
+from cnf.calculus.propagation import propagate
 from cnf.flow.support import reachable
 
 
@@ -54,7 +54,7 @@ class DataSpace:
         frame = Frame("none")
         with quietly():
             (x,) = propagate(lambda u: [self.to_data(u)], Jet(y, velocity[None], None, frame))
-        return filled(x, frame, 1).first[0]
+        return as_jet(x, frame, 1).first[0]
 
     def _shaped(self, flat: Value) -> Value:
         return reshape(flat, (flat.shape[0], *self.event))

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from cnf.calculus.algebra import add, multiply, where
-from cnf.calculus.directions import filled, join_directions, split_directions
-from cnf.calculus.frame import Frame
-from cnf.calculus.jet import Jet, Value, plain
+from cnf.calculus.directions import as_jet, join_directions, split_directions
+from cnf.calculus.jet import Frame, Jet, Value, plain
 from cnf.flow.bases import base_log_prob, outside_base
 from cnf.flow.data_space import DataSpace
 from cnf.flow.estimators import Estimator
@@ -55,11 +54,11 @@ class Densities:
         """
         frame, count = x.frame, len(x.first)
         y, log_det, outside = self._to_flow(x)
-        y = filled(y, frame, count)
+        y = as_jet(y, frame, count)
         scaled = not unit or self.space is not None
         solved = [self._flow_jet(query, piece, scaled) for piece in split_directions(y, step)]
         in_flow = join_directions([piece for piece, _ in solved])
-        log_prob = filled(_in_data_space(in_flow, log_det, outside), frame, count)
+        log_prob = as_jet(_in_data_space(in_flow, log_det, outside), frame, count)
         results = [row.T for row in log_prob.rows()]
         if rate:
             # The continuity equation. The transform's own volume change does not depend on time.

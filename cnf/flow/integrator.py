@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cnf._torch_compat import can_read
 from cnf.fields.closed_form import ClosedForm
 from cnf.fields.route import Block, Route, Tensors
 from cnf.flow.compiled import CompiledSystem
@@ -17,7 +18,6 @@ from cnf.flow.fused.solve import solve_fused
 from cnf.flow.query import Query
 from cnf.flow.systems import State, System
 from solvers import Solution, Solver, solve
-from solvers.host import can_read
 
 
 @dataclass(frozen=True)

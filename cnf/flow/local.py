@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from cnf.calculus.directions import filled
-from cnf.calculus.frame import Curvature, Frame
-from cnf.calculus.jet import Jet
+from cnf.calculus.directions import as_jet
+from cnf.calculus.jet import Curvature, Frame, Jet
 from cnf.flow.call import Call
 from cnf.flow.model import CNF
 from cnf.flow.query import Query
@@ -48,5 +47,5 @@ def velocity_and_rate(flow: CNF, query: Query, score: Tensor) -> tuple[Tensor, T
     if space is not None:
         velocity, frame = space.push(y, velocity), Frame("none")
         log_det = space.to_flow(Jet(query.x, velocity[None], None, frame))[1]
-        divergence = divergence + filled(log_det, frame, 1).first[0]
+        divergence = divergence + as_jet(log_det, frame, 1).first[0]
     return velocity, -divergence - (velocity * score).sum(1)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 
-from cnf.calculus.directions import axes
-from cnf.calculus.errors import UntraceableError
-from cnf.calculus.frame import Curvature, Frame, symmetric
-from cnf.calculus.gradients import outside_inference_mode
-from cnf.calculus.jet import Jet, Value
+from cnf._torch_compat import MovableModule, autocast_disabled
+from cnf.calculus.diagnostics import JetUnsupportedError
+from cnf.calculus.directions import axes, symmetric
+from cnf.calculus.jet import Curvature, Frame, Jet, Value
+from cnf.calculus.tape import outside_inference_mode
 from cnf.checks import positive_number, whole_number
 from cnf.fields.perceptron import has_closed_form
 from cnf.flow import fused
@@ -28,7 +28,7 @@ from cnf.flow.query import Query, checked_context, checked_times
 from cnf.flow.results import Derivatives, TrainingPass, Transport
 from cnf.flow.systems import State
 from solvers import Solver
-from solvers.tableaus import TABLEAUS
+from solvers.methods.runge_kutta import TABLEAUS
 
 Time = float | Tensor | None
 Trace = Literal["exact"] | Estimator
@@ -44,7 +44,7 @@ def _in_any_mode(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
     def wrapped(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         with ExitStack() as scope:
             scope.enter_context(outside_inference_mode())
-            scope.enter_context(torch._C._DisableAutocast())
+            scope.enter_context(autocast_disabled())
             return method(*args, **kwargs)
 
     return wrapped
@@ -58,7 +58,7 @@ class _Function(nn.Module):
         self.function = function
 
 
-class CNF(nn.Module):
+class CNF(MovableModule):
     """The density that dz/dt = field(t, z) makes of a base distribution, from t = 0 to `t1`.
 
         log p_t(x) = log p_0(z(0)) - integral from 0 to t of div field,  where z(t) = x.
@@ -333,11 +333,10 @@ class CNF(nn.Module):
         state = super().__getstate__()
         return state | {key: picklable(state[key]) for key in ("base", "transform") if key in state}
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "CNF":
+    def _move_unregistered(self, move: Callable[[Tensor], Tensor]) -> None:
         for name in ("base", "transform"):
             if not isinstance(getattr(self, name), nn.Module):
-                setattr(self, name, moved(getattr(self, name), fn))
-        return super()._apply(fn, recurse)
+                setattr(self, name, moved(getattr(self, name), move))
 
     def _what_is_compiled(self) -> str:
         known = [
@@ -360,7 +359,7 @@ class CNF(nn.Module):
 
     def _query(self, x: Value, t: Time, context: Tensor | None, *, jet: bool = False) -> Query:
         if isinstance(x, Jet) and not jet:
-            raise UntraceableError("of a flow's methods, only log_prob takes jets")
+            raise JetUnsupportedError("of a flow's methods, only log_prob takes jets")
         if not isinstance(x, Tensor | Jet):
             raise TypeError(
                 f"The points must be a tensor, got {type(x).__name__}; use torch.as_tensor."
@@ -397,7 +396,7 @@ class CNF(nn.Module):
     def _log_prob_jet(self, x: Jet, t: Time, context: Tensor | None) -> Value:
         """Serve `cnf.laplacian` and its kin by one solve whose steps watch the derivatives."""
         if any(isinstance(part, Jet) for part in (x.value, *x.rows())):
-            raise UntraceableError("it nests two differentiations of a flow")
+            raise JetUnsupportedError("it nests two differentiations of a flow")
         query = self._query(x, t, context, jet=True)
         call = Call(self, replace(query, x=query.x.value), divergence=True)
         value, first, *second = call.jets(query.x, unit=False)

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 from torch.distributions.constraints import Constraint
-from torch.distributions.transforms import _InverseTransform
+
+from cnf._torch_compat import InverseTransform, attributes_without_caches, move_module
 
 _CONTAINERS = (Distribution, Transform, Constraint)
 
@@ -15,7 +16,7 @@ _CONTAINERS = (Distribution, Transform, Constraint)
 def moved(value: Any, move: Callable[[Tensor], Tensor]) -> Any:
     """Return a copy with every tensor moved. Modules and parameters move in place, as usual."""
     if isinstance(value, nn.Module):
-        return value._apply(move)
+        return move_module(value, move)
     if isinstance(value, nn.Parameter):
         value.data = move(value.data)
         return value
@@ -26,7 +27,9 @@ def moved(value: Any, move: Callable[[Tensor], Tensor]) -> Any:
     if not isinstance(value, _CONTAINERS):
         return value
     result = copy(value)
-    vars(result).update({name: moved(item, move) for name, item in _attributes(value).items()})
+    vars(result).update(
+        {name: moved(item, move) for name, item in attributes_without_caches(value).items()}
+    )
     return result
 
 
@@ -36,12 +39,14 @@ def picklable(value: Any) -> Any:
         return type(value)(map(picklable, value))
     if isinstance(value, nn.Module) or not isinstance(value, _CONTAINERS):
         return value
-    result = _Inverse(value.inv) if type(value) is _InverseTransform else copy(value)
-    vars(result).update({name: picklable(item) for name, item in _attributes(value).items()})
+    result = _Inverse(value.inv) if type(value) is InverseTransform else copy(value)
+    vars(result).update(
+        {name: picklable(item) for name, item in attributes_without_caches(value).items()}
+    )
     return result
 
 
-class _Inverse(_InverseTransform):
+class _Inverse(InverseTransform):
     """An inverse that keeps its transform when pickled; torch's own takes it for a cache."""
 
     def __getstate__(self) -> dict[str, Any]:
@@ -55,15 +60,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, Tensor):
         yield value
     elif type(value) in (list, tuple) or isinstance(value, _CONTAINERS):
-        for item in value if isinstance(value, list | tuple) else _attributes(value).values():
+        for item in (
+            value if isinstance(value, list | tuple) else attributes_without_caches(value).values()
+        ):
             yield from tensors_in(item)
-
-
-def _attributes(value: Any) -> dict[str, Any]:
-    """Return an object's attributes, less a transform's cached inverse and latest result."""
-    attributes = dict(vars(value))
-    if isinstance(value, Transform) and not isinstance(value, _InverseTransform):
-        attributes["_inv"] = None
-    if "_cached_x_y" in attributes:
-        attributes["_cached_x_y"] = None, None
-    return attributes

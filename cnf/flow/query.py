@@ -8,11 +8,11 @@ from numbers import Real
 import torch
 from torch import Tensor
 
+from cnf._torch_compat import can_read
 from cnf.calculus.algebra import reshape
-from cnf.calculus.errors import UntraceableError
-from cnf.calculus.gradients import ordinary
+from cnf.calculus.diagnostics import JetUnsupportedError
 from cnf.calculus.jet import Jet, Value
-from solvers.host import can_read
+from cnf.calculus.tape import non_inference
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Query:
         t1: float,
     ) -> "Query":
         if isinstance(t, Jet) or isinstance(context, Jet):
-            raise UntraceableError("it differentiates a flow in its time or context")
+            raise JetUnsupportedError("it differentiates a flow in its time or context")
         if tuple(x.shape[-len(event) :]) != event:
             raise ValueError(
                 f"The points have shape {tuple(x.shape)}, but their last axes must be the flow's "
@@ -53,8 +53,8 @@ class Query:
             t = t.expand(lead).reshape(-1)
         batch = math.prod(lead)
         if context is not None:
-            context = ordinary(context).expand(*lead, -1).reshape(batch, context.shape[-1])
-        x = ordinary(x) if isinstance(x, Tensor) else x
+            context = non_inference(context).expand(*lead, -1).reshape(batch, context.shape[-1])
+        x = non_inference(x) if isinstance(x, Tensor) else x
         x = x if tuple(x.shape) == (*lead, *event) else x.expand(*lead, *event)
         return cls(reshape(x, (batch, math.prod(event))), t, context, lead, event)
 
@@ -92,7 +92,7 @@ class Query:
             got = tuple(vectors.shape) if isinstance(vectors, Tensor) else type(vectors).__name__
             raise ValueError(f"{name} must be a tensor shaped {allowed}, got {got}.")
         full = (*self.lead, *self.event)
-        vectors = ordinary(vectors).to(self.x.dtype)
+        vectors = non_inference(vectors).to(self.x.dtype)
         vectors = vectors[(slice(None), *[None] * (len(full) + 1 - vectors.ndim))]
         return vectors.expand(-1, *full).reshape(len(vectors), *self.x.shape)
 
@@ -127,7 +127,7 @@ def _checked_time(t: float | Tensor, t1: float, x: Tensor) -> float | Tensor:
         # The end is compared in t's own precision, in which it may have been rounded up.
         if can_read(t) and not (inside := (t >= 0) & (t <= t1)).all():
             raise ValueError(f"t must lie in [0, {t1}], got {t[~inside].flatten()[0].item()}.")
-        return ordinary(t).to(device=x.device, dtype=x.dtype)
+        return non_inference(t).to(device=x.device, dtype=x.dtype)
     if not isinstance(t, Real) or not 0 <= t <= t1:
         raise ValueError(f"t must be a number or a tensor within [0, {t1}], got {t!r}.")
     return float(t)

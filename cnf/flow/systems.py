@@ -9,9 +9,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from cnf.calculus.directions import axes, filled
-from cnf.calculus.frame import Frame
-from cnf.calculus.jet import Jet
+from cnf.calculus.directions import as_jet, axes
+from cnf.calculus.jet import Frame, Jet
 from cnf.fields.route import CONTEXT, Route, Tensors
 from cnf.flow.estimators import Estimator
 
@@ -86,7 +85,7 @@ class DensityJets:
         velocity, divergence = self.route.with_divergence(t, z, tensors)
         rates: list[Tensor] = []
         for result, column in ((velocity, False), (divergence, True)):
-            jet = filled(result, self.frame, rows[0].shape[0])
+            jet = as_jet(result, self.frame, rows[0].shape[0])
             derived = [row[..., None] if column else row for row in jet.rows()]
             if scales:
                 derived = [row / scale for row, scale in zip(derived, scales, strict=True)]

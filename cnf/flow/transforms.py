@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributions import Transform, constraints
 from torch.nn import functional
 
+from cnf._torch_compat import NO_TRANSFORM_CACHE
 from cnf.checks import whole_number
 from cnf.flow.gaussianizing import fit_warp, shrunk_correlation
 
@@ -56,7 +57,7 @@ class ColumnTransform(Transform, nn.Module):
         warp: bool = False,
     ) -> None:
         nn.Module.__init__(self)
-        self._cache_size, self._inv = 0, None
+        vars(self).update(NO_TRANSFORM_CACHE)
         dim = whole_number("dim", dim)
         low, high = _bounds("lower", lower, dim, -math.inf), _bounds("upper", upper, dim, math.inf)
         if not (low < high).all():
@@ -178,7 +179,7 @@ class ColumnTransform(Transform, nn.Module):
         return below, above, self.lower.where(below, 0.0), self.upper.where(above, 0.0)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**nn.Module.__getstate__(self), "_inv": None}
+        return nn.Module.__getstate__(self) | NO_TRANSFORM_CACHE
 
     def __repr__(self) -> str:
         bounded, whiten, warp = self.bounded, self.mixing is not None, self.warped

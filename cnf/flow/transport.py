@@ -12,10 +12,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from cnf.calculus.directions import axes, filled
-from cnf.calculus.frame import Frame, symmetric
-from cnf.calculus.gradients import value_and_pullback
-from cnf.calculus.jet import Jet
+from cnf.calculus.directions import as_jet, axes, symmetric
+from cnf.calculus.jet import Frame, Jet
+from cnf.calculus.tape import value_and_pullback
 from cnf.fields.route import Route, Tensors
 from cnf.flow.bases import base_log_prob
 from cnf.flow.data_space import DataSpace
@@ -51,7 +50,7 @@ class HessianTransport:
         z, _, score, hessian = state
         dim = z.shape[1]
         jets = self.route.with_divergence(t, Jet(z, axes(z), None, self.frame), tensors)
-        velocity, divergence = [filled(jet, self.frame, dim) for jet in jets]
+        velocity, divergence = [as_jet(jet, self.frame, dim) for jet in jets]
         gradient, pairs = [
             (of_velocity * score).sum(-1) + of_divergence
             for of_velocity, of_divergence in zip(velocity.rows(), divergence.rows(), strict=True)
@@ -72,7 +71,7 @@ def transport(
     frame = Frame("pairs")
     if hessian:
         jet = base_log_prob(densities.base, Jet(z, axes(z), None, frame), query.event)
-        first, pairs = filled(jet, frame, dim).rows()
+        first, pairs = as_jet(jet, frame, dim).rows()
         rows = symmetric(pairs, dim).transpose(1, 2).contiguous()
         start: State = (z, jet.value, first.T.contiguous(), rows)
     else:
@@ -102,7 +101,7 @@ def _in_data_space(
         return x, log_prob, value_and_pullback(lambda u: space.to_flow(u)[:2], x, (score, -ones))[1]
     dim, frame = x.shape[1], Frame("pairs")
     jets = space.to_flow(Jet(x, axes(x), None, frame))[:2]
-    inverse, log_det = [filled(jet, frame, dim) for jet in jets]
+    inverse, log_det = [as_jet(jet, frame, dim) for jet in jets]
     gradient, pairs = [
         (of_inverse * score).sum(-1) - of_log_det
         for of_inverse, of_log_det in zip(inverse.rows(), log_det.rows(), strict=True)

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cnf.calculus.directions import axes, filled
-from cnf.calculus.frame import Curvature, Frame, symmetric
-from cnf.calculus.jet import Jet, Value
-from cnf.calculus.tracing import propagate
+from cnf._torch_compat import can_read
+from cnf.calculus.directions import as_jet, axes, symmetric
+from cnf.calculus.jet import Curvature, Frame, Jet, Value
+from cnf.calculus.propagation import propagate
 from cnf.checks import weight
-from solvers.host import can_read
 
 DiffusionLike = float | Sequence[Any] | Tensor | Callable[[Tensor, Tensor], Tensor]
 
@@ -100,7 +99,7 @@ def diffusion_at(
     if len(values) != batch:
         return Diffusion(values)
     frame = Frame(Diffusion(values).curvature if order == 2 else "none")
-    jet = filled(propagate(evaluate, Jet(x, axes(x), None, frame))[0], frame, dim)
+    jet = as_jet(propagate(evaluate, Jet(x, axes(x), None, frame))[0], frame, dim)
     if values.ndim == 3:
         drift = jet.first.diagonal(0, 0, 3).sum(-1)
     else:

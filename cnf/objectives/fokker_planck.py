@@ -7,10 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cnf.calculus.directions import axes, filled
-from cnf.calculus.frame import Frame
-from cnf.calculus.jet import Jet, Value
-from cnf.calculus.tracing import propagate
+from cnf.calculus.directions import as_jet, axes
+from cnf.calculus.jet import Frame, Jet, Value
+from cnf.calculus.propagation import propagate
 from cnf.checks import shaped, weight, whole_number
 from cnf.flow import local
 from cnf.flow.model import CNF
@@ -185,7 +184,7 @@ class FokkerPlanck:
         if order == 1:
             return _Coefficients(self._drift(t, x, query.event), 0.0, diffusion)
         jets = propagate(lambda u: [self._drift(t, u, query.event)], Jet(x, axes(x), None, frame))
-        drift = filled(jets[0], frame, x.shape[1])
+        drift = as_jet(jets[0], frame, x.shape[1])
         return _Coefficients(drift.value, drift.first.diagonal(0, 0, 2).sum(1), diffusion)
 
     def _drift(self, t: Tensor, x: Value, event: tuple[int, ...]) -> Value:

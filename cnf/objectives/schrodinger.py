@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from cnf._torch_compat import can_read
 from cnf.calculus.directions import axes
 from cnf.checks import shaped, whole_number
 from cnf.flow import local
 from cnf.flow.model import CNF
 from cnf.objectives.batch import Batch
-from solvers.host import can_read
 
 
 class Schrodinger:

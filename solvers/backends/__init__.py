@@ -5,9 +5,9 @@ from dataclasses import replace
 from solvers import stepping
 from solvers.methods import METHODS
 from solvers.options import Solver
-from solvers.saving import SaveTimes
 from solvers.state import State
 from solvers.stepping import Stepper
+from solvers.times import SaveTimes
 
 
 def integrate(

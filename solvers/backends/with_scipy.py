@@ -10,11 +10,10 @@ import torch
 
 from solvers.control import Controller, require_finite, too_many_steps, underflow
 from solvers.methods import METHODS
-from solvers.norm import where
 from solvers.options import Solver
 from solvers.problem import Problem
-from solvers.saving import SaveTimes
-from solvers.state import State, detached, flatten, unflatten
+from solvers.state import State, detached, flatten, true_indices, unflatten
+from solvers.times import SaveTimes
 
 _IMPLICIT = ("Radau", "BDF", "LSODA")
 _SMALLEST_RTOL = 100 * np.finfo(float).eps
@@ -129,7 +128,7 @@ class _Run:
         """The samples that change fastest, since SciPy does not say whose error was largest."""
         rates = self.slope(progress, y) / (self.solver.atol + self.solver.rtol * np.abs(y))
         sizes = self.problem.norm(unflatten(torch.from_numpy(rates), self.like))
-        return where(sizes >= 0.5 * sizes.max())
+        return true_indices(sizes >= 0.5 * sizes.max())
 
 
 def _to_array(state: State) -> np.ndarray:

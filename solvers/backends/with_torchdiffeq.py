@@ -6,14 +6,14 @@ import torch
 import torchdiffeq
 from torch import Tensor
 
+from solvers._torch_compat import has_values, is_forward_mode, is_transformed
 from solvers.control import Controller, require_finite
 from solvers.errors import AdjointError
-from solvers.host import has_values, is_forward_mode, is_transformed
 from solvers.methods import METHODS
 from solvers.options import Solver
-from solvers.saving import SaveTimes
 from solvers.state import State, flatten, unflatten
 from solvers.stepping import Stepper
+from solvers.times import SaveTimes
 
 
 def integrate(

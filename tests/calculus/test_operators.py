@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import cnf
-from cnf.calculus import tracing
+from cnf.calculus import diagnostics
 from tests import oracle
 from tests.flows import points
 from tests.oracle import assert_close, assert_same_gradients
@@ -101,7 +101,7 @@ UNTRACEABLE = {
 
 @pytest.mark.parametrize("name", UNTRACEABLE)
 def test_code_that_jets_cannot_follow_takes_autodiff(name, monkeypatch):
-    monkeypatch.setattr(tracing, "_announced", set())
+    monkeypatch.setattr(diagnostics, "_announced", set())
     layer, x = nn.Linear(3, 3).double(), points(4, 3).requires_grad_()
     before = x.detach().clone()
 

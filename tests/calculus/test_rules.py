@@ -9,9 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import cnf
-from cnf.calculus import tracing
-from cnf.calculus.frame import Frame
-from cnf.calculus.rules import RULES
+from cnf.calculus import diagnostics
+from cnf.calculus.jet import RULES, Frame
 from tests.flows import points
 from tests.oracle import assert_close, central_difference
 
@@ -130,7 +129,7 @@ WITHOUT_RULES = {
 
 @pytest.fixture(autouse=True)
 def _nothing_announced_yet(monkeypatch):
-    monkeypatch.setattr(tracing, "_announced", set())
+    monkeypatch.setattr(diagnostics, "_announced", set())
 
 
 def assert_right_to_third_order(fn):

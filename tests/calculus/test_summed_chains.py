@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from cnf.calculus.frame import Frame
-from cnf.calculus.jet import Jet
+from cnf.calculus.jet import Frame, Jet
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])

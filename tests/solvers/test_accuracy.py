@@ -9,7 +9,7 @@ import torch
 from scipy.integrate import solve_ivp
 
 from solvers import Solver, solve
-from solvers.tableaus import Tableau
+from solvers.methods.runge_kutta import Tableau
 from tests.solvers.cases import double, tight
 from tests.solvers.detest import PROBLEMS
 

@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from solvers import Solver, scan, solve
-from solvers.host import can_read
-from solvers.tableaus import TABLEAUS
+from solvers._torch_compat import can_read
+from solvers.methods.runge_kutta import TABLEAUS
 from tests.devices import OperationCounter, count_operations, fake_meta_device
 from tests.solvers.cases import Network, decay, every_adjoint, exact_adjoints
 
@@ -86,7 +86,7 @@ def test_scan_runs_on_the_meta_device(checkpoint):
 def test_the_route_without_reads_gives_the_same_numbers(adjoint, monkeypatch):
     solver = Solver("tsit5", steps=10, adjoint=adjoint)
     expected = solve_and_differentiate(solver, "per sample", "cpu")
-    monkeypatch.setattr("solvers.saving.can_read", lambda tensor: False)
+    monkeypatch.setattr("solvers.times.can_read", lambda tensor: False)
     assert_close(solve_and_differentiate(solver, "per sample", "cpu"), expected)
 
 

@@ -16,7 +16,7 @@ from cnf.fields.route import Tensors
 from cnf.flow.fused import structures
 from cnf.flow.fused.structures import Backward, Forward, Task, address, addresses, doubles
 from cnf.flow.systems import SCALES, State
-from solvers.tableaus import Tableau
+from solvers.methods.runge_kutta import Tableau
 
 
 @dataclass(frozen=True)

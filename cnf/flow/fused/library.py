@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from cnf.calculus.frame import Curvature
+from cnf.calculus.jet import Curvature
 
 _SOURCE = Path(__file__).parent / "source"
 _REALS = {torch.float32: "float", torch.float64: "double"}

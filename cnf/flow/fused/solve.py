@@ -8,9 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cnf.calculus.frame import Curvature
-from cnf.calculus.gradients import Tape
+from cnf._torch_compat import (
+    autocast_disabled,
+    can_read,
+    is_forward_mode,
+    is_intercepted,
+    is_transformed,
+)
+from cnf.calculus.jet import Curvature
 from cnf.calculus.memory import DEFAULT_BUDGET
+from cnf.calculus.tape import Tape
 from cnf.fields.closed_form import ClosedForm
 from cnf.fields.route import CONTEXT, Tensors
 from cnf.flow.fused.kernel import Kernel, pack, unpack
@@ -19,12 +26,10 @@ from cnf.flow.fused.steps import take_steps
 from cnf.flow.fused.structures import is_well_formed
 from cnf.flow.systems import Density, DensityJets, Position, State, System
 from solvers import AdjointError, Solver, Stats
-from solvers.host import can_read, is_forward_mode, is_traced, is_transformed
-from solvers.norm import SampleNorm
+from solvers.methods.runge_kutta import TABLEAUS, take_step
 from solvers.problem import Problem
-from solvers.runge_kutta import take_step
-from solvers.span import Span, as_time
-from solvers.tableaus import TABLEAUS
+from solvers.state import SampleNorm
+from solvers.times import Span, as_time
 
 Rate = Callable[..., State]
 """The system as the solver layer calls it: `rate(t, state, *tensors)`."""
@@ -80,7 +85,7 @@ def _are_plain(tensors: State) -> bool:
     """Say whether these are all just numbers of one type in the CPU's memory."""
     dtype = tensors[0].dtype
     return (
-        not (is_transformed() or is_forward_mode() or is_traced())
+        not (is_transformed() or is_forward_mode() or is_intercepted())
         and can_read(tensors[0])
         and all(
             type(x) in (Tensor, nn.Parameter)
@@ -164,7 +169,7 @@ def _eager_gradients(
     plan: _Plan, grid: list[float], inputs: State, needed: tuple[bool, ...], cotangents: State
 ) -> list[Tensor | None]:
     """Take the same steps in torch, for a backward pass that is differentiated or vmapped."""
-    with torch._C._DisableAutocast(), Tape() as tape:
+    with autocast_disabled(), Tape() as tape:
         watched = [tape.watch(x) if need else x for x, need in zip(inputs, needed, strict=True)]
         state, tensors = plan.split(watched)
         problem = Problem.of(

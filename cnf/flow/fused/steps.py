@@ -8,14 +8,11 @@ from torch import Tensor
 from cnf.flow.fused.kernel import Bound
 from solvers import Solver, Stats
 from solvers.control import DIFFERENTIATED_STEP
-from solvers.norm import SampleNorm
+from solvers.methods.runge_kutta import Step, Tableau
 from solvers.problem import Problem
-from solvers.runge_kutta import Step
-from solvers.saving import SaveTimes
-from solvers.span import Span
-from solvers.state import State
+from solvers.state import SampleNorm, State
 from solvers.stepping import Stepper, integrate
-from solvers.tableaus import Tableau
+from solvers.times import SaveTimes, Span
 
 
 def take_steps(

@@ -11,7 +11,7 @@ from cnf.calculus import elementwise
 from cnf.calculus.elementwise import Series, Softplus
 from cnf.fields.closed_form import ClosedForm
 from cnf.fields.route import CONTEXT, Tensors
-from solvers.tableaus import Tableau
+from solvers.methods.runge_kutta import Tableau
 
 _ACTIVATIONS = (
     elementwise.tanh,

@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solvers import backsolve, recorded
-from solvers.buffers import BufferGuard
+from solvers.adjoints import continuous, discrete
 from solvers.options import Solver
-from solvers.problem import Field, Stats
-from solvers.saving import locate
-from solvers.span import Span, as_time
+from solvers.problem import BufferGuard, Field, Stats
 from solvers.state import as_state, batch_size, structured_like
+from solvers.times import Span, as_time, locate
 
 _DEFAULT_SOLVER = Solver()
 
@@ -67,9 +65,9 @@ def solve(
     stats, backward_stats = Stats(), Stats()
 
     if solver.adjoint in ("direct", "checkpoint") or not torch.is_grad_enabled():
-        y1, saved = recorded.integrate(field, state, span, solver, saves, stats, backward_stats)
+        y1, saved = discrete.integrate(field, state, span, solver, saves, stats, backward_stats)
     else:
-        y1, saved = backsolve.integrate(
+        y1, saved = continuous.integrate(
             field, state, span, solver, saves, params, stats, backward_stats
         )
     stacked = None if save_at is None else structured_like(y0, saved)

@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
+from cnf._torch_compat import pytree, refuses_inference_tensor
 from cnf.calculus import elementwise
-from cnf.calculus.errors import DerivativeError
-from cnf.calculus.gradients import ordinary
+from cnf.calculus.diagnostics import DerivativeError
 from cnf.calculus.jet import Jet, Value, plain
+from cnf.calculus.tape import non_inference
 
 _tracking: ContextVar[bool] = ContextVar("tracking", default=True)
 
@@ -133,7 +133,7 @@ def _scale_channels(x: Value, weight: Value | None, bias: Value | None) -> Value
 _batch_norm = _channel_norm(functional.batch_norm, "training", False, [0])
 _instance_norm = _channel_norm(functional.instance_norm, "use_input_stats", True, [])
 
-SPELLINGS: dict[Callable, Callable] = {
+DECOMPOSITIONS: dict[Callable, Callable] = {
     functional.layer_norm: layer_norm,
     torch.layer_norm: layer_norm,
     functional.rms_norm: rms_norm,
@@ -154,19 +154,19 @@ class _Speller(TorchFunctionMode):
     def __torch_function__(
         self, op: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        op = SPELLINGS.get(op, op)
+        op = DECOMPOSITIONS.get(op, op)
         try:
             return op(*args, **(kwargs or {}))
         except RuntimeError as error:
-            if "Inference tensors cannot be saved" not in str(error):
+            if not refuses_inference_tensor(error):
                 raise
         # The function closes over a tensor made in inference mode, and autograd needs a copy.
-        args, kwargs = tree_map_only(Tensor, ordinary, (args, kwargs or {}))
+        args, kwargs = pytree.tree_map_only(Tensor, non_inference, (args, kwargs or {}))
         return op(*args, **(kwargs or {}))
 
 
 @contextmanager
-def spelt_out(*, track_statistics: bool = True) -> Iterator[None]:
+def decomposed(*, track_statistics: bool = True) -> Iterator[None]:
     """Within this scope, run the spellings in place of torch's fused operations."""
     token = _tracking.set(track_statistics)
     try:

@@ -6,20 +6,18 @@ import torch
 from torch import Tensor
 
 from solvers import backends
-from solvers.ambient import modules_of
+from solvers._torch_compat import is_forward_mode, is_transformed
+from solvers.adjoints.closure_check import ClosureCheck
 from solvers.checkpoint import Checkpoints
 from solvers.errors import AdjointError
-from solvers.host import is_forward_mode, is_transformed
 from solvers.methods import METHODS
-from solvers.norm import SampleNorm
+from solvers.methods.runge_kutta import TABLEAUS
 from solvers.options import Solver
 from solvers.problem import Field, Problem, Stats
-from solvers.saving import SaveTimes
-from solvers.span import Span
-from solvers.state import State, batch_size, stack
+from solvers.replay_state import modules_of
+from solvers.state import SampleNorm, State, batch_size, stack
 from solvers.stepping import Stepper
-from solvers.tableaus import TABLEAUS
-from solvers.watching import Watched
+from solvers.times import SaveTimes, Span
 
 _NOT_THROUGH_SCIPY = (
     "No derivative passes through SciPy's steps, but the solve depends on {} that needs one: "
@@ -73,4 +71,4 @@ def _refusing_gradients(
         return field
     if any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
         raise AdjointError(_NOT_THROUGH_SCIPY.format("an initial state or a time"))
-    return Watched(field, (), _NOT_THROUGH_SCIPY)
+    return ClosureCheck(field, (), _NOT_THROUGH_SCIPY)

@@ -1,28 +1,29 @@
-"""The backward solve, in legs between the save times.
+"""The continuous adjoint, `backsolve`: gradients from a second solve, from t1 back to t0.
 
-With a = dL/dy and g = dL/dθ, it integrates dy/dt = f, da/dt = -a ∂f/∂y and dg/dt = -a ∂f/∂θ.
+With a = dL/dy and g = dL/dθ, that solve integrates dy/dt = f, da/dt = -a ∂f/∂y and
+dg/dt = -a ∂f/∂θ, in legs between the save times. It must arrive where the forward one started.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from solvers import backends
-from solvers.backsolve.reconstruction import check_reconstruction
-from solvers.backsolve.sources import Pullback, Sources
+from solvers._torch_compat import can_read, is_forward_mode, is_transformed
+from solvers.adjoints.closure_check import Pullback, Sources
 from solvers.checkpoint import assert_reproduced
 from solvers.control import DIFFERENTIATED_STEP
-from solvers.norm import SampleNorm
+from solvers.errors import AdjointError, ReconstructionError, warn
+from solvers.methods import METHODS
 from solvers.options import Backsolve, Solver
-from solvers.problem import Problem, Stats
-from solvers.saving import SaveTimes
-from solvers.span import Span, Time
-from solvers.state import State, batch_size, detached, flatten
+from solvers.problem import Field, Problem, Stats
+from solvers.state import SampleNorm, State, batch_size, detached, flatten, stack, true_indices
 from solvers.stepping import Stepper
+from solvers.times import SaveTimes, Span, Time
 
 
 @dataclass(frozen=True)
@@ -187,3 +188,156 @@ def _inner_product(left: State, right: State, time: Tensor) -> Tensor:
         (a * b).reshape(rows, a.numel() // max(rows, 1)) for a, b in zip(left, right, strict=True)
     ]
     return torch.cat(products, dim=1).sum(dim=1).reshape(time.shape)
+
+
+def integrate(
+    field: Field,
+    y0: State,
+    span: Span,
+    solver: Solver,
+    saves: SaveTimes,
+    params: Sequence[Tensor],
+    stats: Stats,
+    backward_stats: Stats,
+) -> tuple[State, State]:
+    """The final state and the stacked saved states, with gradients by the continuous adjoint."""
+    if is_transformed() or is_forward_mode():
+        raise AdjointError(
+            "adjoint='backsolve' does not work under torch.func transforms or in forward mode: "
+            "use adjoint='direct'."
+        )
+    sources = Sources(field, params, y0[0].device)
+    times = [span.start, span.end, *saves.times]
+    inputs = [*y0, *times, *sources.tensors]
+    needed = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+    y0, span, saves = detached(y0), span.detached(), saves.detached()
+
+    trajectory = None
+    with sources.watched() as watched, torch.no_grad():
+        problem = Problem.of(watched, span, SampleNorm(batch_size(y0)), stats)
+        if needed and METHODS[solver.method].backend == "scipy" and any(x.numel() for x in y0):
+            # A stiff solution cannot be retraced, so here it is kept.
+            from solvers.backends import with_scipy
+
+            trajectory = with_scipy.Trajectory(y0)
+            y1, saved = with_scipy.integrate(problem, y0, solver, saves, trajectory)
+        else:
+            y1, saved = backends.integrate(Stepper(problem), y0, solver, saves)
+        if not needed:
+            return y1, stack(saved, y0)
+        stats.evaluations += 1
+        end_velocity = watched(span.time(1.0), y1)
+
+    warn_if_few_steps(solver)
+    path = None if trajectory is None else trajectory.at
+    record = Record(
+        sources, solver, span, saves, y0, y1, stack(saved, y0), end_velocity, path, backward_stats
+    )
+    outputs = _Solve.apply(record, *inputs)
+    return outputs[: len(y0)], outputs[len(y0) :]
+
+
+class _Solve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, record: Record, *inputs: Tensor | float) -> State:
+        ctx.record = record
+        # Saved so that autograd notices a change in place.
+        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in inputs))
+        return tuple(part.clone() for part in (*record.y1, *record.saved))
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, parts = ctx.saved_tensors, len(ctx.record.y0)
+        wanted = [x if x is not None and x.requires_grad else None for x in inputs]
+        times = wanted[parts : len(wanted) - len(ctx.record.sources.tensors)]
+        with torch.no_grad():
+            plain = detached(cotangents)
+            found = gradients(ctx.record, plain[:parts], plain[parts:], times)
+        found = [None if x is None else g for x, g in zip(wanted, found, strict=True)]
+        if torch.is_grad_enabled():
+            causes = [x for x in (*wanted, *cotangents) if x is not None]
+            found = [None if g is None else _Final.apply(g, *causes) for g in found]
+        return (None, *found)
+
+
+class _Final(torch.autograd.Function):
+    """A gradient that raises when differentiated.
+
+    It hangs on all that the gradient depends on. Otherwise, as with `once_differentiable`,
+    `autograd.grad(inputs=...)` would prune the node and return the other paths' share alone.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *causes: Tensor) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> None:
+        raise AdjointError(
+            "adjoint='backsolve' gives first derivatives only: "
+            "use adjoint='checkpoint' or 'direct' to differentiate a gradient."
+        )
+
+
+# A healthy solve and its reverse can differ by tens of local tolerances.
+_TOLERANCES_ALLOWED = 1000
+_LEAST_ALLOWED, _MOST_ALLOWED = 1e-4, 0.1
+# With few steps, which have had their warning, only an explosion is an error.
+_EXPLOSION = 1e3
+_WARNING_SHARE = 0.1
+
+
+def has_few_steps(solver: Solver) -> bool:
+    """Whether a smooth problem's error is likely to be 0.1% or more.
+
+    The miss in the state cannot tell, since errors partly cancel on the way back.
+    """
+    steps = solver.steps
+    return steps is not None and (steps < 10 or steps ** METHODS[solver.method].order < 1000)
+
+
+def warn_if_few_steps(solver: Solver) -> None:
+    if has_few_steps(solver):
+        warn(
+            f"With steps={solver.steps} of {solver.method!r}, the gradient from "
+            "adjoint='backsolve' can be far from that of the steps taken: "
+            "use adjoint='checkpoint', or more steps."
+        )
+
+
+def check_reconstruction(
+    found: State, expected: State, origin: State, span: Span, forward: Solver, backward: Solver
+) -> None:
+    """Warn or raise if a solve from `origin` over `span` has missed the `expected` state."""
+    if not can_read(found[0]):
+        return
+    rtol, atol = max(forward.rtol, backward.rtol), max(forward.atol, backward.atol)
+    floor = max(min(_TOLERANCES_ALLOWED * atol, _MOST_ALLOWED), atol)
+    relative = min(max(_TOLERANCES_ALLOWED * rtol, _LEAST_ALLOWED), _MOST_ALLOWED)
+    if forward.steps is not None:
+        relative = _EXPLOSION if has_few_steps(forward) else _MOST_ALLOWED
+
+    norm = SampleNorm(batch_size(found))
+    misses = []
+    for part, target, start in zip(found, expected, origin, strict=True):
+        size = torch.maximum(norm((target,)), norm((start,)))
+        miss = (norm((part - target,)) / (floor + relative * size)).nan_to_num(nan=torch.inf)
+        # A sample that was NaN on the way forward has nothing to retrace.
+        misses.append(torch.where(size.isfinite(), miss, 0.0))
+    miss = torch.stack(misses).amax(dim=0)
+
+    remedy = "use adjoint='checkpoint', or " + (
+        "more steps" if forward.steps else "tighter tolerances, or a 'scipy:' method if it is stiff"
+    )
+    if samples := true_indices(miss > 1):
+        raise ReconstructionError(
+            "The backward solve of adjoint='backsolve' has strayed from the solution",
+            remedy,
+            span.time_of(samples[0], 1.0),
+            samples,
+        )
+    if true_indices(miss > _WARNING_SHARE):
+        warn(
+            "The backward solve of adjoint='backsolve' drifted from the solution, so its gradient "
+            f"is less accurate than the settings suggest: {remedy}."
+        )

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from solvers.tableaus import TABLEAUS
+from solvers.methods.runge_kutta import TABLEAUS
 
 
 class Method(NamedTuple):

@@ -1,10 +1,23 @@
-"""What Python may learn about a tensor in the present mode of execution."""
+"""Every private name of torch that `solvers` uses, and queries about the mode of execution."""
+
+from operator import attrgetter
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C import _functorch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+pytree = _pytree
+outside_transforms = temporarily_clear_interpreter_stack
+assert_on_device = torch._assert_async
+next_sequence_number = torch.autograd._get_sequence_nr
+saved_version = attrgetter("_version")  # `version`, without the cases that autograd never saves
+
+_AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 def can_read(tensor: Tensor) -> bool:
@@ -27,6 +40,11 @@ def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or is_fake(tensor) or _functorch.is_legacy_batchedtensor(tensor))
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """Whether a kernel could work on the tensor's memory, unlike on a fake or vmapped one's."""
+    return can_read(tensor) or is_capturing(tensor.device)
+
+
 def is_capturing(device: torch.device) -> bool:
     """Whether work on the device is being recorded into a CUDA graph."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -42,7 +60,7 @@ def is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def is_traced() -> bool:
+def is_intercepted() -> bool:
     """Whether something records each tensor operation, and would miss a kernel's work."""
     return torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() > 0
 
@@ -50,3 +68,23 @@ def is_traced() -> bool:
 def version(tensor: Tensor) -> int:
     """A count that rises when the tensor is changed in place, or zero where none is kept."""
     return 0 if torch.compiler.is_compiling() or tensor.is_inference() else tensor._version
+
+
+def sequence_number(node: Any) -> int:
+    """The place of an autograd node in the order in which its thread made them."""
+    return node._sequence_nr()
+
+
+def leaf_of(node: Any) -> Tensor | None:
+    """The leaf tensor whose gradient an autograd node accumulates, if it is such a node."""
+    return node.variable if isinstance(node, _AccumulateGrad) else None
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """The dictionaries that hold a module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def refuses_saved_tensor_hooks(error: RuntimeError) -> bool:
+    """Whether this is `torch.func` refusing to run under hooks, of which it gives no other sign."""
+    return "saved tensor hooks" in str(error)

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 
-from cnf.calculus.errors import DerivativeError
-from solvers.host import is_forward_mode, is_transformed
+from cnf._torch_compat import check_torch, is_forward_mode, is_transformed, leaf_of
+from cnf.calculus.diagnostics import DerivativeError
 
 
 class Tape:
@@ -40,7 +40,7 @@ class Tape:
                 "This function takes its derivatives from torch.autograd, which cannot start "
                 "inside a torch.func transform; use torch.autograd.grad around it instead."
             )
-        self._leaves.append(ordinary(x).detach().requires_grad_())
+        self._leaves.append(non_inference(x).detach().requires_grad_())
         return _with_tangent_of(x, self._leaves[-1].clone())
 
     def gradient(
@@ -61,7 +61,7 @@ class Tape:
             found = torch.autograd.grad(
                 [y for y, _ in pairs],
                 inputs,
-                [ordinary(u) for _, u in pairs],
+                [non_inference(u) for _, u in pairs],
                 retain_graph=True,
                 create_graph=self.recording or not last,
                 allow_unused=True,
@@ -88,7 +88,7 @@ def _reaches_a_variable(y: Tensor) -> bool:
     pending: list[Any] = [y.grad_fn]
     seen = {None, y.grad_fn}
     for node in pending:
-        if hasattr(node, "variable") and node.variable.requires_grad:
+        if (leaf := leaf_of(node)) is not None and leaf.requires_grad:
             return True
         for earlier, _ in node.next_functions:
             if earlier not in seen:
@@ -122,13 +122,14 @@ def outside_inference_mode() -> Iterator[None]:
         yield
 
 
-def ordinary(x: Tensor) -> Tensor:
+def non_inference(x: Tensor) -> Tensor:
     """Return x, or a copy that autograd may save if x was made in inference mode."""
     return x.clone() if x.is_inference() else x
 
 
 def graph_nodes(outputs: Sequence[Tensor], source: Tensor) -> list[Node]:
     """Return the operations through which the outputs depend on a watched tensor."""
+    check_torch()
     users: dict[Node, list[Node]] = {}
     pending = [y.grad_fn for y in outputs if y.grad_fn is not None]
     while pending:

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from solvers.ambient import modules_of
+from solvers._torch_compat import pytree
 from solvers.checkpoint import Checkpoints
+from solvers.replay_state import modules_of
 from solvers.state import State
 
 StepFunction = Callable[[Any, Any], tuple[Any, Any]]
@@ -74,13 +74,13 @@ def _apply(step: StepFunction, carry: Any, x: Any) -> tuple[Any, Any]:
 def _apply_checkpointed(
     step: StepFunction, carry: Any, x: Any, checkpoints: Checkpoints
 ) -> tuple[Any, Any]:
-    leaves, structure = tree_flatten((carry, x))
+    leaves, structure = pytree.tree_flatten((carry, x))
     others = {index: leaf for index, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
 
     def compute(tensors: State, again: bool) -> tuple[tuple[Any, Any], State]:
         supply = iter(tensors)
         filled = [others[i] if i in others else next(supply) for i in range(structure.num_leaves)]
-        carry, output = _apply(step, *tree_unflatten(filled, structure))
+        carry, output = _apply(step, *pytree.tree_unflatten(filled, structure))
         # The next step keeps the carry anyway. Of an output, only a summary is worth keeping.
         return (carry, output), (*_tensors(carry), *map(_summary, _tensors(output)))
 
@@ -88,7 +88,7 @@ def _apply_checkpointed(
 
 
 def _tensors(tree: Any) -> State:
-    return tuple(leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
+    return tuple(leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor))
 
 
 def _summary(output: Tensor) -> Tensor:
@@ -99,14 +99,14 @@ def _summary(output: Tensor) -> Tensor:
 
 
 def _stack(outputs: list[Any]) -> Any:
-    structure = tree_flatten(outputs[0])[1]
+    structure = pytree.tree_flatten(outputs[0])[1]
     for index, output in enumerate(outputs):
-        if tree_flatten(output)[1] != structure:
+        if pytree.tree_flatten(output)[1] != structure:
             raise ValueError(
                 f"The output of step {index} is not structured like the first: "
                 "return the same structure from every step, or use keep='last'."
             )
-    return tree_map(_stack_leaves, *outputs)
+    return pytree.tree_map(_stack_leaves, *outputs)
 
 
 def _stack_leaves(*leaves: Any) -> Tensor | None:

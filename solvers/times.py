@@ -1,5 +1,10 @@
-"""Save times: where in the span they fall, and the states that the steps give there."""
+"""The time span, as a map from progress in [0, 1] to time, and the save times within it.
 
+Steppers see only progress, a Python float. Shared, per-sample, reversed, empty and differentiable
+spans are therefore one case to them, and step control is never differentiated.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -8,12 +13,87 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solvers._torch_compat import can_read, is_forward_mode
 from solvers.errors import AdjointError
-from solvers.host import can_read, is_forward_mode
-from solvers.norm import where
-from solvers.runge_kutta import Step
-from solvers.span import Span, Time, as_time
-from solvers.state import State, per_sample
+from solvers.state import State, per_sample, true_indices
+
+Time = float | Tensor
+
+
+class Span:
+    """From `start` to `end`: both numbers, or both tensors of shape () or (batch, 1).
+
+    The derivative in progress is `factor * stretch(derivative in time)`. Steppers fold `factor`
+    into their coefficients, so that a span of numbers costs no tensor operation.
+    """
+
+    def __init__(self, start: Time, end: Time, like: Tensor) -> None:
+        self.dtype, self.device = like.dtype, like.device
+        self.start, self.end = start, end
+        if isinstance(start, Tensor) or isinstance(end, Tensor):
+            self.start, self.end = torch.broadcast_tensors(self.tensor(start), self.tensor(end))
+        self.length = self.end - self.start
+        self.factor = 1.0 if isinstance(self.length, Tensor) else self.length
+
+    def tensor(self, time: Time) -> Tensor:
+        if isinstance(time, Tensor):
+            return time
+        return torch.full((), time, dtype=self.dtype, device=self.device)
+
+    def at(self, progress: Time, *, clip: bool = True) -> Time:
+        """The time at a progress. Each half counts from its own end, so both ends are exact."""
+        if isinstance(progress, Tensor):
+            progress = progress.clamp(0, 1) if clip else progress
+        elif not isinstance(self.length, Tensor):
+            if progress < 0.5:
+                return self.start + progress * self.length
+            return self.end - (1 - progress) * self.length
+        return torch.lerp(self.tensor(self.start), self.tensor(self.end), progress)
+
+    def time(self, progress: float) -> Tensor:
+        """The time as `f` receives it."""
+        return self.tensor(self.at(progress))
+
+    def detached(self) -> "Span":
+        if isinstance(self.start, Tensor) and isinstance(self.end, Tensor):
+            return Span(self.start.detach(), self.end.detach(), self.start)
+        return self
+
+    def stretch(self, derivative: State) -> State:
+        if not isinstance(self.length, Tensor):
+            return derivative
+        return tuple(part * per_sample(self.length, part) for part in derivative)
+
+    def longest(self) -> float:
+        """The greatest duration of any sample, read on the host."""
+        if not isinstance(self.length, Tensor):
+            return abs(self.length)
+        return self.length.detach().abs().max().item() if self.length.numel() else 0.0
+
+    def time_of(self, sample: int, progress: float) -> float:
+        """One sample's time, read on the host."""
+        time = self.start + progress * self.length
+        if not isinstance(time, Tensor):
+            return time
+        return (time[sample] if time.ndim else time).detach().item()
+
+
+def as_time(name: str, value: object, like: Tensor, batch: int | None) -> Time:
+    """The user's time as a float, or as a tensor like the state of shape () or (batch, 1)."""
+    if isinstance(value, Real):
+        if not math.isfinite(value):
+            raise ValueError(f"{name} must be finite, not {value}.")
+        return float(value)
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a number or a tensor, not a {type(value).__name__}.")
+    if batch is not None and value.shape in ((batch,), (batch, 1)):
+        return value.to(like).reshape(batch, 1)
+    if value.numel() != 1:
+        wanted = "since y0 has no batch axis" if batch is None else f"or ({batch},) for the batch"
+        raise ValueError(f"{name} has shape {tuple(value.shape)}: give it shape (), {wanted}.")
+    if can_read(value) and not value.isfinite():
+        raise ValueError(f"{name} must be finite, not {value.item()}.")
+    return value.to(like).reshape(())
 
 
 @dataclass(frozen=True)
@@ -59,48 +139,6 @@ def locate(save_at: object, span: Span, batch: int | None) -> SaveTimes:
     return SaveTimes(times, [progress for progress, _ in placed], [bounds for _, bounds in placed])
 
 
-class Recorder:
-    """Collects the states at the save times from steps that arrive in order."""
-
-    def __init__(self, saves: SaveTimes) -> None:
-        self._saves = saves
-        self._states: dict[int, State] = {}
-        self._waiting = sorted(range(len(saves.bounds)), key=lambda i: -saves.bounds[i][0])
-
-    def is_due(self, end: float) -> bool:
-        """Whether a step that ends at this progress may hold a save time."""
-        return bool(self._waiting) and self._saves.bounds[self._waiting[-1]][0] <= end
-
-    def record(self, step: Step) -> None:
-        unfinished = []
-        while self.is_due(step.end):
-            index = self._waiting.pop()
-            self._states[index] = self._interpolate(index, step)
-            if self._saves.bounds[index][1] > step.end:
-                unfinished.append(index)
-        self._waiting += reversed(unfinished)
-
-    def states(self) -> list[State]:
-        return [self._states[index] for index in range(len(self._states))]
-
-    def _interpolate(self, index: int, step: Step) -> State:
-        progress = self._saves.progress[index]
-        fraction = (progress - step.start) / (step.end - step.start)
-        if not isinstance(fraction, Tensor):
-            return step.interpolate(fraction)
-        # Samples that are not there yet get a stand-in, which a later step replaces.
-        if self._saves.bounds[index][1] > step.end:
-            fraction = torch.where(fraction > 2, 0.0, fraction)
-        if index not in self._states:
-            return step.interpolate(fraction)
-        reached = fraction > 0
-        state = step.interpolate(torch.where(reached, fraction, 0.0))
-        return tuple(
-            torch.where(per_sample(reached, new), new, old)
-            for new, old in zip(state, self._states[index], strict=True)
-        )
-
-
 def _as_times(save_at: object, span: Span, batch: int | None) -> list[Time]:
     if isinstance(save_at, Tensor):
         if save_at.ndim == 1 and _is_constant(save_at):
@@ -142,7 +180,7 @@ def _place_tensor(time: Tensor, span: Span, rounding: float) -> tuple[Time, tupl
     slack = rounding * (start.abs() + end.abs())
     # A NaN among a sample's own t0 and t1 is left to poison that sample, as one in y0 would.
     outside = (time < start.minimum(end) - slack) | (time > start.maximum(end) + slack)
-    if samples := where((outside | time.isnan()).reshape(-1)):
+    if samples := true_indices((outside | time.isnan()).reshape(-1)):
         value = time.detach().expand_as(progress).reshape(-1)[samples[0]].item()
         raise _outside(value, span.time_of(samples[0], 0.0), span.time_of(samples[0], 1.0))
     if not _is_constant(progress) and empty.any():

@@ -1,21 +1,119 @@
-"""Holding a function's autograd graph against finite differences.
+"""Checks that autograd's graph of a function gives the derivatives of its values.
 
-Differences can be wrong too, so a gap counts only if both slopes hold steady over several step
-sizes. The functions checked take `(batch, ...)` to `(batch, ...)`, each row by itself. Checks read
-on the host, and pass where that is impossible.
+Watching one evaluation raises suspicion, and finite differences settle it. They can be wrong too,
+so a gap counts only if both slopes hold steady over several step sizes. The functions checked take
+`(batch, ...)` to `(batch, ...)`, each row by itself. Checks read on the host, and pass where that
+is impossible.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from cnf.calculus.errors import DerivativeError
-from cnf.calculus.gradients import Tape, graph_nodes
-from cnf.calculus.inspection import Cuts, is_ours
-from cnf.calculus.spelling import spelt_out
-from solvers.ambient import RandomState
-from solvers.host import can_read, is_transformed
+from cnf._torch_compat import (
+    can_read,
+    custom_function,
+    is_fused_normalisation,
+    is_once_differentiable,
+    is_transformed,
+    operation_name,
+)
+from cnf.calculus.decompositions import decomposed
+from cnf.calculus.diagnostics import DerivativeError
+from cnf.calculus.memory import tensors_among
+from cnf.calculus.tape import Tape, graph_nodes
+from solvers.replay_state import RandomState
+
+# Results that owe nothing to their argument's values, or that differ only at isolated points.
+_UNRELATED = {
+    *("zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full"),
+    *("new_empty", "isfinite", "isnan", "isinf", "eq", "ne", "__eq__", "__ne__"),
+}
+# The arguments whose values are read, where others lend only a shape or a dtype.
+_READ = {
+    **dict.fromkeys(("expand_as", "view_as", "reshape_as", "type_as", "to"), slice(1)),
+    "new_tensor": slice(1, None),
+}
+_RELAYS = ("__torch_function__", "handle_torch_function")
+
+
+class Cuts(TorchFunctionMode):
+    """A scope that notes whether any values leave the autograd graph, which may be harmless."""
+
+    found = False
+
+    def __torch_function__(
+        self, op: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if self.found or getattr(result, "requires_grad", False):
+            return result
+        inputs, outputs = _flow_of_values(op, args, kwargs, result)
+        if any(x.requires_grad for x in inputs) and (
+            isinstance(result, np.ndarray | float)
+            or op is Tensor.tolist
+            or any(_is_continuous(y) and not y.requires_grad for y in outputs)
+        ):
+            self.found = not is_ours(_calling_module())  # A solve detaches to choose its steps.
+        return result
+
+
+class Switches(TorchFunctionMode):
+    """A scope that notes whether a comparison of values computed from `x` enters the arithmetic.
+
+    Any other discrete choice, such as an `argmax`, counts too.
+    """
+
+    def __init__(self, x: Tensor) -> None:
+        super().__init__()
+        self.found = False
+        self._varying = {id(x): x}  # Holding the tensors keeps their ids from being used again.
+
+    def __torch_function__(
+        self, op: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        result = op(*args, **(kwargs or {}))
+        inputs, outputs = _flow_of_values(op, args, kwargs, result)
+        if varying := [x for x in inputs if id(x) in self._varying]:
+            discrete = not all(map(_is_continuous, varying))
+            self.found |= discrete and any(map(_is_continuous, outputs))
+            self._varying.update((id(y), y) for y in outputs)
+        return result
+
+
+def _flow_of_values(
+    op: Callable, args: tuple, kwargs: dict | None, result: Any
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Return the tensors whose values an operation read, and those that it wrote."""
+    name = getattr(op, "__name__", "")
+    if name in _UNRELATED:
+        return [], []
+    read = [*args, *(kwargs or {}).values()][_READ.get(name, slice(None))]
+    return tensors_among(read), tensors_among([args[0] if name == "__setitem__" else result])
+
+
+def _is_continuous(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
+def is_ours(module: str) -> bool:
+    return module.startswith(("cnf.", "solvers."))
+
+
+def _calling_module() -> str:
+    """Name the module whose code asked for the operation that is being intercepted."""
+    frame = inspect.currentframe()
+    while frame is not None and (
+        frame.f_globals is globals() or frame.f_code.co_name.endswith(_RELAYS)
+    ):
+        frame = frame.f_back
+    return "" if frame is None else frame.f_globals.get("__name__", "")
+
 
 Function = Callable[[Tensor], Tensor]
 
@@ -34,7 +132,7 @@ def require_sound(fn: Function, x: Tensor) -> None:
     """Raise if autograd's derivatives of `fn` near x are not those of its values."""
     if not _can_check(x):
         return
-    with torch.no_grad(), Tape() as tape, spelt_out(track_statistics=False):
+    with torch.no_grad(), Tape() as tape, decomposed(track_statistics=False):
         watched = tape.watch(x.detach())
         with Cuts() as cuts:
             y = fn(watched)
@@ -51,7 +149,7 @@ def is_cut(fn: Function, x: Tensor) -> bool:
 
 def custom_functions(y: Tensor, source: Tensor) -> list[str]:
     """Name the user's `autograd.Function`s between a watched tensor and y."""
-    found = (getattr(node, "_forward_cls", None) for node in graph_nodes([y], source))
+    found = (custom_function(node) for node in graph_nodes([y], source))
     return sorted({f.__name__ for f in found if f and not is_ours(f.__module__)})
 
 
@@ -77,7 +175,7 @@ def _contradicted(fn: Function, x: Tensor) -> bool:
     random_state = RandomState(x.device)
 
     def repeatable(point: Tensor) -> Tensor:
-        with random_state.replayed(), spelt_out(track_statistics=False):
+        with random_state.replayed(), decomposed(track_statistics=False):
             return fn(point.clone()).reshape(len(x), -1)
 
     try:
@@ -153,3 +251,19 @@ def _irregular(like: Tensor, phase: float) -> Tensor:
     index = torch.arange(like.numel(), dtype=like.dtype, device=like.device)
     wave = torch.sin((index % 1009 + phase).square()).reshape(like.shape)
     return (wave + torch.ones_like(wave).copysign(wave)) / 2
+
+
+def refuse_unsound_graph(outputs: Sequence[Tensor], source: Tensor) -> None:
+    """Raise if an operation between `source` and the outputs has wrong higher derivatives."""
+    for node in graph_nodes(outputs, source):
+        if is_fused_normalisation(node):
+            raise DerivativeError(
+                f"Torch's higher derivatives of {operation_name(node)} are wrong, "
+                "and it is called where it cannot be spelt out; use the unscripted torch.nn layer."
+            )
+        function = custom_function(node)
+        if function is not None and is_once_differentiable(function.backward):
+            raise DerivativeError(
+                f"{function.__name__} is once_differentiable, and higher derivatives are needed; "
+                "write it, or its backward pass, in differentiable torch operations."
+            )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from solvers.host import is_capturing
+from solvers._torch_compat import is_capturing, tensor_tables
 
 
 def modules_of(f: object, args: Iterable[object] = ()) -> list[nn.Module]:
@@ -18,7 +18,7 @@ def modules_of(f: object, args: Iterable[object] = ()) -> list[nn.Module]:
     return [x for x in (f, getattr(f, "__self__", None), *args) if isinstance(x, nn.Module)]
 
 
-class Ambient:
+class ReplayState:
     """The autocast settings, and the modules' weights, buffers and modes, as they are now.
 
     A backward pass runs after `autocast` or `torch.func.functional_call` has ended.
@@ -28,7 +28,7 @@ class Ambient:
         self._entries: list[tuple[dict[str, Any], str, Any]] = []
         for module in dict.fromkeys(m for root in modules for m in root.modules()):
             self._entries.append((vars(module), "training", module.training))
-            for table in (module._parameters, module._buffers):
+            for table in tensor_tables(module):
                 self._entries += [(table, name, value) for name, value in table.items()]
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))

@@ -1,19 +1,98 @@
-"""The tensors inside `f` whose gradients the continuous adjoint serves."""
+"""The tensors inside `f` that need gradients: those declared, and a check that there are no others.
+
+A solve that records no graph would silently drop the gradient of a tensor that `f` closes over, so
+it inspects the graph of every evaluation. An evaluation that reaches no such tensor builds no
+graph, and costs nothing more.
+"""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.autograd.graph import get_gradient_edge
 
-from solvers.ambient import Ambient, modules_of
+from solvers._torch_compat import leaf_of, next_sequence_number, pytree, sequence_number
 from solvers.errors import AdjointError
 from solvers.problem import Field
-from solvers.state import State
-from solvers.watching import Watched
+from solvers.replay_state import ReplayState, modules_of
+from solvers.state import State, detached
+
+Edge = tuple[Any, int]
+
+
+class ClosureCheck:
+    """A field that returns detached values, and raises if it reaches an undeclared tensor.
+
+    `reached` collects the positions in `declared` of the tensors that it did reach.
+    """
+
+    def __init__(
+        self, field: Callable[[Tensor, State], State], declared: Sequence[Tensor], refusal: str
+    ) -> None:
+        self._field, self._refusal = field, refusal
+        self._declared = {edge_of(tensor): index for index, tensor in enumerate(declared)}
+        self.reached: set[int] = set()
+
+    def __call__(self, t: Tensor, y: State) -> State:
+        values, suspects = self._evaluate(t, y)
+        if any(suspect() is not None for suspect in suspects):
+            self._confirm(t, y)
+        return values
+
+    def _graph(self, t: Tensor, y: State) -> State:
+        with torch.enable_grad():
+            return self._field(t.detach(), detached(y))
+
+    def _evaluate(self, t: Tensor, y: State) -> tuple[State, list[Callable[[], object]]]:
+        """The values, and references to what may have come from outside.
+
+        A leaf that the function made for its own differentiation dies with the graph.
+        """
+        first = next_sequence_number()
+        values = self._graph(t, y)
+        made_here = range(first, next_sequence_number())
+        suspects: list[Callable[[], object]] = []
+        for node in self._undeclared_nodes(values):
+            if (leaf := leaf_of(node)) is not None:
+                suspects.append(weakref.ref(leaf))
+            elif sequence_number(node) not in made_here:
+                suspects.append(lambda: True)
+        return detached(values), suspects
+
+    def _confirm(self, t: Tensor, y: State) -> None:
+        """Whatever two evaluations have in common was there before either."""
+        once = set(self._undeclared_nodes(self._graph(t, y)))
+        for node in self._undeclared_nodes(self._graph(t, y)):
+            if node in once:
+                found = (
+                    f"a tensor of shape {tuple(leaf.shape)}"
+                    if (leaf := leaf_of(node)) is not None
+                    else f"a tensor computed by {node.name()}"
+                )
+                raise AdjointError(self._refusal.format(found))
+
+    def _undeclared_nodes(self, outputs: State) -> Iterator[Any]:
+        edges = [edge_of(output) for output in outputs if output.requires_grad]
+        seen = {None}
+        while edges:
+            edge = edges.pop()
+            if edge in self._declared:
+                self.reached.add(self._declared[edge])
+            elif edge[0] not in seen:
+                seen.add(edge[0])
+                yield edge[0]
+                edges += edge[0].next_functions
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    """The node that receives the tensor's gradient, and which of its inputs does."""
+    edge = get_gradient_edge(tensor)
+    return edge.node, edge.output_nr
+
 
 _UNDECLARED = (
     "f uses {} that needs a gradient, which adjoint='backsolve' would miss: "
@@ -31,8 +110,8 @@ class Sources:
 
     def __init__(self, field: Field, params: Sequence[Tensor], device: torch.device) -> None:
         self._field = field
-        self._ambient = Ambient(modules_of(field.f, field.args), device)
-        found = [*self._ambient.tensors(), *tree_leaves(field.args), *params]
+        self._replay_state = ReplayState(modules_of(field.f, field.args), device)
+        found = [*self._replay_state.tensors(), *pytree.tree_leaves(field.args), *params]
         needed = {id(x): x for x in found if isinstance(x, Tensor) and x.requires_grad}
         self.tensors = list(needed.values())
         if any(tensor.is_complex() for tensor in self.tensors):
@@ -43,10 +122,10 @@ class Sources:
         self._closed_over: set[int] = set()
 
     @contextlib.contextmanager
-    def watched(self) -> Iterator[Watched]:
+    def watched(self) -> Iterator[ClosureCheck]:
         """The field without gradients, refusing any tensor that is not a source."""
         with self._replaced([tensor.detach() for tensor in self.tensors]) as field:
-            watched = Watched(field, self.tensors, _UNDECLARED)
+            watched = ClosureCheck(field, self.tensors, _UNDECLARED)
             yield watched
         self._closed_over |= watched.reached
 
@@ -69,10 +148,12 @@ class Sources:
 
         # Containers that hold no source are passed on as they are, not rebuilt.
         args = tuple(
-            tree_map(substitute, arg) if any(id(x) in table for x in tree_leaves(arg)) else arg
+            pytree.tree_map(substitute, arg)
+            if any(id(x) in table for x in pytree.tree_leaves(arg))
+            else arg
             for arg in self._field.args
         )
-        with self._ambient.restored(substitute):
+        with self._replay_state.restored(substitute):
             yield replace(self._field, args=args)
 
 
