@@ -18,7 +18,7 @@ from typer import Argument, Option
 from cnf.errors import InputError, Notice, TrainingError
 
 if TYPE_CHECKING:
-    from cnf.data.dialect import TableFormat
+    from cnf.data.table import TableFormat
 
 app = typer.Typer(
     help="Train continuous normalizing flows, and get exact derivatives of their densities.",
@@ -212,7 +212,7 @@ def schema() -> None:
 
 
 def _format(*options: Any) -> "TableFormat":
-    from cnf.data.dialect import TableFormat
+    from cnf.data.table import TableFormat
 
     return TableFormat(*options)
 

@@ -1,4 +1,4 @@
-"""What a cell's text means: a number in either decimal convention, a missing value or a name."""
+"""Parsing a cell's text as a number, a missing value or a name, and the formula guard."""
 
 import re
 import unicodedata
@@ -26,7 +26,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def tidy(cell: str) -> str:
-    """Undo differences that a reader cannot see: padding, full-width forms and minus signs."""
+    """Normalise what a reader cannot see: padding, full-width forms and minus signs."""
     if not cell.isascii():
         # Compatibility folding would turn an exponent, as in 10², into a plain digit.
         cell = "".join(
@@ -38,6 +38,7 @@ def tidy(cell: str) -> str:
 
 
 def is_number(cell: str) -> bool:
+    """Whether a cell is a number with either decimal mark."""
     cell = tidy(cell)
     return any(pattern.fullmatch(cell) for pattern in _NUMBER.values())
 
@@ -62,12 +63,14 @@ def lead_of_numbers(cells: list[str]) -> int:
 
 
 def as_text(values: list[str] | pd.Series) -> list[str]:
+    """Return a column as text, with an empty string for a null."""
     if isinstance(values, list):
         return values
     return ["" if gap else str(value) for value, gap in zip(values, pd.isna(values), strict=True)]
 
 
 def pick(values: list[str] | pd.Series, rows: np.ndarray) -> list[str] | pd.Series:
+    """Return a column's values at the given positions."""
     return [values[row] for row in rows] if isinstance(values, list) else values.iloc[rows]
 
 
@@ -105,13 +108,13 @@ def parse_numbers(cells: list[str], decimal: str) -> np.ndarray:
 
 
 def is_formula(cell: str) -> bool:
-    """Whether a spreadsheet would run this text."""
+    """Whether a spreadsheet would run this text as a formula."""
     bare = tidy(cell)
     return bare.startswith(_FORMULA_STARTS) and not is_number(bare) and bare not in ("-", "-inf")
 
 
 def as_spreadsheet_text(cell: str) -> str:
-    """Put an apostrophe before a formula, and let no bare carriage return begin a new row."""
+    """Guard against formula injection, by an apostrophe and by removing carriage returns."""
     if "\r" in cell:
         cell = cell.replace("\r\n", "\n").replace("\r", "\n")
     return "'" + cell if is_formula(cell) else cell
@@ -119,7 +122,7 @@ def as_spreadsheet_text(cell: str) -> str:
 
 @lru_cache(maxsize=2**14)
 def label(cell: str) -> str:
-    """Return a column name or a category as it is compared, also after we have written it."""
+    """Normalise a column name or a category for comparison, undoing the formula guard."""
     cell = " ".join(tidy(cell).split())
     return cell[1:] if cell[:1] == "'" and cell[1:].startswith(_FORMULA_STARTS) else cell
 

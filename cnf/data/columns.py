@@ -1,4 +1,4 @@
-"""Which columns a run models and conditions on, and how any later table becomes its inputs."""
+"""A run's modelled and context columns, and the encoding of any table as its inputs."""
 
 import math
 from collections.abc import Iterator
@@ -13,6 +13,8 @@ from cnf.errors import InputError, counted, listing, quoted, suggestion
 
 
 class ModelledColumn(BaseModel):
+    """A column whose density is learned, with its optional bounds."""
+
     name: str
     lower: float | None = None
     upper: float | None = None
@@ -31,7 +33,7 @@ class ModelledColumn(BaseModel):
 
 
 class NumericContext(BaseModel):
-    """A context column that reaches the field standardised."""
+    """A numeric context column, which is standardised."""
 
     kind: Literal["number"] = "number"
     name: str
@@ -50,7 +52,7 @@ class NumericContext(BaseModel):
 
 
 class CategoricalContext(BaseModel):
-    """A context column of text that reaches the field one-hot."""
+    """A categorical context column, which is one-hot encoded."""
 
     kind: Literal["category"] = "category"
     name: str
@@ -88,7 +90,7 @@ ContextColumn = Annotated[NumericContext | CategoricalContext, Field(discriminat
 
 
 class Columns(BaseModel):
-    """A run's view of a table. `source` names all the training table's columns, in order."""
+    """A run's columns as run.json stores them. `source` names all of the training table's."""
 
     source: list[str]
     modelled: list[ModelledColumn]
@@ -119,7 +121,7 @@ class Columns(BaseModel):
         return self._encoded(table, self.positions(table, self.context_names))
 
     def check(self, table: Table) -> None:
-        """Name any cell that cannot be used, before time is spent on the rows above it."""
+        """Refuse a table with an unusable cell, before time is spent on the rows above it."""
         for position in self.positions(table, self.numeric_names):
             if not all(np.isfinite(part.parsed(position)).all() for part in table.parts()):
                 table.numbers(position)
@@ -134,10 +136,11 @@ class Columns(BaseModel):
             yield _numbers(part, modelled), self._encoded(part, given)
 
     def positions(self, table: Table, names: list[str]) -> list[int]:
+        """Return where the run's columns of these names are in a table."""
         return [self._locate(table, name) for name in names]
 
     def describe_context(self, encoded: np.ndarray) -> str:
-        """Say in the table's own terms what one encoded row stands for."""
+        """Describe one encoded row of context in the table's own names and units."""
         parts = np.split(encoded, np.cumsum([column.width for column in self.context])[:-1])
         return listing((c.describe(part) for c, part in zip(self.context, parts, strict=True)), 4)
 

@@ -1,39 +1,34 @@
-"""Reading a file however it was compressed and encoded, and writing one all or nothing."""
+"""File input and output: decompression, text decoding and atomic writes."""
 
-import bz2
-import codecs
-import gzip
+import errno
 import io
-import lzma
+import math
 import os
 import secrets
 import shutil
 import tempfile
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO
+
+import charset_normalizer
+from xopen import xopen
 
 from cnf.errors import InputError, notify
 
-_Result = TypeVar("_Result")
-
 LONGEST_LINE = 10**7
-_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
-    b"\xfd7zXZ": lzma.open,
-}
-_DAMAGE = (OSError, EOFError, NotImplementedError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
+# Ranked, because the detector's own favourite for a header such as "b,Δt" is not UTF-8.
+# Code page 1252 is what Windows means by Latin-1, but it leaves five bytes undefined.
+_ENCODINGS = {
+    "utf_32": 0,
+    "utf_16": 0,
+    "utf_8": 0,
+    "cp1252": 1,
+    "latin_1": 2,
+    "utf_16_le": 3,
+    "utf_16_be": 3,
 }
 
 
@@ -44,7 +39,7 @@ def expanded(path: str | os.PathLike[str]) -> Path:
 
 @contextmanager
 def opened(path: Path) -> Iterator[IO[bytes]]:
-    """Yield a file's content, decompressed and seekable, even if it is a pipe."""
+    """Open a file or a pipe as a seekable stream of its decompressed bytes."""
     if path.is_dir() or path.is_char_device():
         kind = "a folder" if path.is_dir() else "a device"
         raise InputError(f"{path} is {kind}; give the path of a file.")
@@ -58,51 +53,54 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
         if not file.seekable():
             pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(pipe, file)
-        start = first_bytes(file)
-        for magic, decompress in _DECOMPRESSORS.items():
-            if start.startswith(magic):
-                file = stack.enter_context(decompress(file))
-        try:
-            yield file
-        except _DAMAGE as error:
-            if getattr(error, "errno", None):  # the system's own failure, such as a full disk
-                raise
-            raise InputError(f"{path} is a damaged archive; compress it again.") from None
+            file.seek(0)
+        nameless = stack.enter_context(open(file.fileno(), "rb", closefd=False))
+        content = stack.enter_context(xopen(nameless, "rb", threads=0))  # so it goes by content
+        if content is not nameless:
+            stack.enter_context(refusing_damage(f"{path} is a damaged archive; compress it again."))
+        yield content
 
 
-def first_bytes(file: IO[bytes]) -> bytes:
+@contextmanager
+def refusing_damage(message: str) -> Iterator[None]:
+    """Turn whatever a library raises about a corrupt file into an `InputError`."""
+    try:
+        yield
+    except (InputError, MemoryError, Warning):
+        raise
+    except Exception as error:
+        if getattr(error, "errno", None) not in (None, errno.EINVAL):  # such as a full disk
+            raise
+        raise InputError(message) from error
+
+
+def read_text(path: Path, limit: int) -> str:
+    """Return a small file as text with Unix line ends. Reading stops once past `limit`."""
+    with opened(path) as file, decoded(file, str(path)) as text:
+        return text.read(2 * limit).lstrip("\ufeff")
+
+
+@contextmanager
+def decoded(file: IO[bytes], name: str, encoding: str | None = None) -> Iterator[IO[str]]:
+    """Open a stream of bytes as text, in the given encoding or else the detected one."""
+    encoding = encoding or _detect_encoding(_sample(file), name)
     file.seek(0)
-    start = file.read(2000)
-    file.seek(0)
-    return start
+    try:
+        text = io.TextIOWrapper(file, encoding)
+    except LookupError:
+        raise InputError(
+            f"{encoding!r} is not a text encoding; use a name such as utf-8 or cp1251."
+        ) from None
+    try:
+        yield text
+    except UnicodeError:
+        raise InputError(f"{name} is not valid {encoding}; save it again as UTF-8.") from None
+    finally:
+        text.detach()
 
 
-def read_lines(
-    file: IO[bytes], name: str, encoding: str | None, read: Callable[[Iterator[str]], _Result]
-) -> _Result:
-    """Give `read` the lines, with Unix ends. It starts over if they turn out not to be UTF-8."""
-    start = first_bytes(file)
-    declared = encoding or _evident_encoding(start)
-    # Code page 1252 is what Windows means by Latin-1, but it leaves five bytes undefined.
-    for attempt in [declared] if declared else ["utf-8", "cp1252", "latin-1"]:
-        file.seek(0)
-        try:
-            text = io.TextIOWrapper(file, attempt)
-        except LookupError:
-            raise InputError(
-                f"{encoding!r} is not a text encoding; use a name such as utf-8 or cp1251."
-            ) from None
-        try:
-            return read(_lines(text, name))
-        except UnicodeError:
-            if not declared and attempt == "utf-8":
-                _announce_western(start, name)
-        finally:
-            text.detach()
-    raise InputError(f"{name} is not valid {declared}; save it again as UTF-8.")
-
-
-def _lines(text: IO[str], name: str) -> Iterator[str]:
+def bounded_lines(text: IO[str], name: str) -> Iterator[str]:
+    """Yield lines without byte-order marks, and refuse one that could fill the memory."""
     while line := text.readline(LONGEST_LINE):
         if len(line) == LONGEST_LINE:
             raise InputError(
@@ -112,22 +110,34 @@ def _lines(text: IO[str], name: str) -> Iterator[str]:
         yield line.lstrip("\ufeff")
 
 
-def _evident_encoding(content: bytes) -> str | None:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if content.startswith(mark):
-            return encoding
-    # Digits and separators leave every other byte of unmarked UTF-16 empty.
-    even, odd = content[0:2000:2], content[1:2000:2]
-    for high, low, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if high.count(0) > len(high) / 2 and low.count(0) < len(low) / 10:
-            return encoding
-    return None
+def _detect_encoding(sample: bytes, name: str) -> str:
+    matches = charset_normalizer.from_bytes(
+        sample, cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False
+    )
+    # Unmarked UTF-16 also decodes as UTF-8 or Latin-1, to text that is full of nulls.
+    best = min(
+        matches, key=lambda m: (4 * str(m).count("\0") > len(str(m)), _ENCODINGS[m.encoding])
+    )
+    if not best.encoding.startswith("utf"):
+        if sum(byte < 9 or 13 < byte < 27 for byte in sample[:2000]) > len(sample[:2000]) / 50:
+            raise InputError(f"{name} is not a text file; save it as plain text in UTF-8.")
+        notify(
+            f"{name} is not UTF-8 and was read as Latin-1; if names look wrong, save it as UTF-8."
+        )
+    return best.encoding.replace("_", "-")
 
 
-def _announce_western(start: bytes, name: str) -> None:
-    if sum(byte < 9 or 13 < byte < 27 for byte in start) > len(start) / 50:
-        raise InputError(f"{name} is not a text file; save it as plain text in UTF-8.")
-    notify(f"{name} is not UTF-8 and was read as Latin-1; if names look wrong, save it as UTF-8.")
+def _sample(file: IO[bytes]) -> bytes:
+    """Return about a megabyte of a file: its first block, and later ones that are not ASCII."""
+
+    def block() -> bytes:
+        data = bytearray(file.read(2**16))
+        while not data[-4:].isascii() and len(data) < LONGEST_LINE and (more := file.read(4)):
+            data += more  # so as not to end inside a character
+        return bytes(data)
+
+    file.seek(0)
+    return block() + b"".join(islice((b for b in iter(block, b"") if not b.isascii()), 15))
 
 
 @contextmanager
@@ -144,6 +154,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 def flush_to_disk(path: Path) -> None:
+    """Make a file's content survive a power cut."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 

@@ -1,19 +1,158 @@
-"""Finding the header and the rows of a text file or a sheet, among titles and comments."""
+"""Finding the table in a text file or a sheet: its separator, titles, comments and header."""
 
+import csv
+import io
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, pairwise
+from typing import NamedTuple
 
 from cnf.data.cells import is_missing, is_number, label
-from cnf.data.dialect import SAMPLE_RECORDS, Record, setting, usual_width
-from cnf.data.table import Table
+from cnf.data.table import (
+    BLOCK_ROWS,
+    SAMPLE_RECORDS,
+    ScratchFile,
+    StoredColumn,
+    Table,
+    TableFormat,
+    separator_named,
+    setting,
+)
 from cnf.errors import InputError, counted, listing, notify, quoted
 
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
 
 
+class Record(NamedTuple):
+    """The fields of one row, with the line on which it begins."""
+
+    line: int
+    cells: list[str]
+
+    @property
+    def marked(self) -> bool:
+        """Whether it begins as a comment or a Markdown code fence does."""
+        return self.cells[0].lstrip().startswith(("#", "```"))
+
+
+def parse_delimited(
+    lines: Iterable[str],
+    name: str,
+    form: TableFormat,
+    watch: Callable[[int], None] = lambda cells: None,
+) -> Table:
+    """Read delimited text as a table of exact cell texts. `watch` hears the count of cells read."""
+    records, separator = _records(iter(lines), name, form)
+    layout = Layout(records, name, form.header, "line")
+    numbers, columns, used = _store_rows(layout, name, watch)
+    names = None if layout.names is None else (layout.names + [""] * layout.width)[used]
+    table = Table(
+        name,
+        columns[used],
+        names=names,
+        decimal=form.decimal,
+        margin=used.start,
+        lines=numbers,
+        unit="line",
+    )
+    if (layout.width, separator) == (2, ",") and form.header is form.separator is None:
+        _refuse_pairs(table)
+    refuse_totals(table)
+    return table
+
+
+def _records(lines: Iterator[str], name: str, form: TableFormat) -> tuple[Iterator[Record], str]:
+    """Return the records below the skipped lines, and their separator."""
+    lines = (line.replace("\0", "") for line in islice(lines, form.skip_lines, None))
+    head = list(islice(lines, 4 * SAMPLE_RECORDS))
+    separator = None if form.separator is None else separator_named(form.separator)
+    excels = r'"?sep=([^"\n])"?[,;\t ]*\n'
+    if head and (declared := re.fullmatch(excels, head[0], re.IGNORECASE)):
+        separator, head[0] = separator or declared[1], "\n"
+    separator = separator or _detect_separator("".join(head), name)
+    return _split_records(chain(head, lines), separator, name, form.skip_lines + 1), separator
+
+
+def _split_records(
+    lines: Iterable[str], separator: str, name: str, first_line: int = 1
+) -> Iterator[Record]:
+    """Yield the records that are not blank. A space as the separator means any run of blanks."""
+    if separator == " ":
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
+    # Strict, because an unclosed quote would otherwise swallow the rows after it.
+    reader = csv.reader(
+        _without_padding_after_quotes(lines, separator),
+        delimiter=separator,
+        skipinitialspace=True,
+        strict=True,
+    )
+    line = first_line
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield Record(line, cells)
+            line = first_line + reader.line_num
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise InputError(
+                f"{name}, line {line}: a field runs past {csv.field_size_limit():,} characters; "
+                "close its quote, or shorten it."
+            ) from None
+        raise InputError(
+            f"{name}, line {line}: a quoted field does not end where it should; "
+            "close its quote, and double any quote inside it."
+        ) from None
+
+
+def _without_padding_after_quotes(lines: Iterable[str], separator: str) -> Iterator[str]:
+    mark = re.escape(separator)
+    padded = re.compile(rf'((?:^|{mark}) *"[^"]*") +(?={mark}|$)')
+    for line in lines:
+        yield padded.sub(r"\1", line) if '" ' in line and separator != " " else line
+
+
+def _detect_separator(text: str, name: str) -> str:
+    """Choose the separator under which the most digits fall into numeric fields."""
+    # Quotes are left out of account if they are broken: reading the table reports them.
+    unquoted = re.sub(r'"[^"]*"', _placeholder, text).replace('"', "")
+    unquoted = re.sub(r"(?m)^(.{100000}).+", r"\1", unquoted)  # a wrong one makes one long field
+    return max(",;\t| ", key=lambda separator: _separator_fit(unquoted, separator, name))
+
+
+def _placeholder(field: re.Match[str]) -> str:
+    content = field[0][1:-1]
+    return re.sub(r"\D", "", content) if is_number(content) else "text"
+
+
+def _separator_fit(text: str, separator: str, name: str) -> tuple[int, int, bool]:
+    """Rate a separator: digits in numeric fields, then rows of equal width, then any split."""
+    records = list(islice(_split_records(io.StringIO(text), separator, name), SAMPLE_RECORDS))
+    if not records:
+        return (-1, 0, False)
+    width = _usual_width(records)
+    regular = [record for record in records if len(record.cells) == width]
+    body = [r for r in records[len(records) // 2 :] if not r.marked or len(r.cells) == width]
+    cells = [cell for record in body for cell in record.cells]
+    if separator == " " and any(re.search("[,;|]", c) and not is_number(c) for c in cells):
+        return (-1, 0, False)  # the spaces lie inside another separator's fields
+    if width == 1 and _is_two_whole_columns([r.cells[0] for r in regular if not r.marked]):
+        return (-1, 0, False)
+    rows = len(body) or 1
+    digits = sum(sum(map(str.isdigit, cell)) for cell in cells if is_number(cell))
+    return (round(100 * digits / rows), len(regular), width > 1 and separator != " ")
+
+
+def _is_two_whole_columns(lines: list[str]) -> bool:
+    """Whether lines such as 1,5 stand below a header that has its own comma."""
+    return {is_number(line) for line in lines if "," in line} == {True, False}
+
+
 class Layout:
-    """What the first records show of a table. `unit` is what messages call one: line or row."""
+    """The header and the width of a table, inferred from its first records.
+
+    `header` is the user's word on whether there is one, and `unit` is what messages call a record.
+    """
 
     def __init__(
         self, records: Iterator[Record], name: str, header: bool | None, unit: str
@@ -22,7 +161,7 @@ class Layout:
         head = list(islice(records, SAMPLE_RECORDS))
         if not head:
             raise InputError(f"{name} is empty; check the export that wrote it.")
-        self.width = usual_width(head)
+        self.width = _usual_width(head)
         comments: list[Record] = []
         body: list[Record] = []
         for record in chain(head, records):
@@ -78,10 +217,10 @@ class Layout:
         tail = [r.cells for r in records[len(records) // 2 :] if len(r.cells) == width]
         numeric = [i for i in range(width) if _mostly_numbers([row[i] for row in tail])]
         self._numeric = numeric
-        filled = max((filled_width(row) for row in tail), default=width)
+        filled = max((_filled_width(row) for row in tail), default=width)
         candidates: list[int] = []
         for index, (_, cells) in enumerate(records):
-            if len(cells) < filled or filled_width(cells) > width:
+            if len(cells) < filled or _filled_width(cells) > width:
                 continue
             numbers = [is_number(cells[i]) for i in numeric]
             if numeric and all(numbers):
@@ -118,30 +257,6 @@ class Layout:
         return True
 
 
-def refuse_totals(table: Table) -> None:
-    last = len(table) - 1
-    for column in range(len(table.names) if last > 1 else 0):
-        cell = table.cell(last, column)
-        if not _TOTAL.fullmatch(cell.strip()):
-            continue
-        if sum(part.text(column).count(cell) for part in table.parts()) == 1:
-            raise InputError(
-                f"{table.source}, {table.row_name(last)}: {quoted(cell)} marks a row of totals, "
-                "which is not an observation; delete it."
-            )
-
-
-def filled_width(cells: list[str]) -> int:
-    width = len(cells)
-    while width and not cells[width - 1].strip():
-        width -= 1
-    return width
-
-
-def _mostly_numbers(cells: list[str]) -> bool:
-    return 2 * sum(map(is_number, cells)) >= max(len(cells), 1)
-
-
 def _is_comment(record: Record, width: int) -> bool:
     """Tell a comment from a row or a header that begins with #N/A, #12, #ff0000 or a lone #."""
     if not record.marked:
@@ -165,3 +280,80 @@ def _commented_header(
     if len(cells) != width or any(map(is_number, cells)) or head.startswith("```"):
         return None
     return Record(line, [cells[0] or "#", *cells[1:]])
+
+
+def _store_rows(
+    layout: Layout, name: str, watch: Callable[[int], None]
+) -> tuple[StoredColumn, list[StoredColumn], slice]:
+    """Return the line numbers, the columns, and those between the empty ones at either side."""
+    width, rows, file = layout.width, layout.rows(), ScratchFile()
+    lines, *columns = (StoredColumn(file) for _ in range(1 + width))
+    filled = {column for column, heading in enumerate(layout.names or []) if heading.strip()}
+    first_of_shape: dict[tuple[int, int], int] = {}
+    start = width
+    while block := list(islice(rows, BLOCK_ROWS)):
+        regular = [row.cells for row in block if len(row.cells) == width]
+        filled |= {c for c in set(range(width)) - filled if any(r[c].strip() for r in regular)}
+        for line, row in block if len(regular) < len(block) else ():
+            first_of_shape.setdefault((len(row), _filled_width(row)), line)
+            start = min(start, next(c for c, cell in enumerate(row) if cell.strip()))
+            row[:] = (row + [""] * width)[:width]
+        lines.append([row.line for row in block])
+        for column, cells in zip(columns, zip(*(r.cells for r in block), strict=True), strict=True):
+            column.append(list(cells))
+        watch(len(lines) * width)
+
+    needed = max(filled, default=width - 1) + 1
+    for (length, last_filled), line in first_of_shape.items():
+        if length < needed or last_filled > needed:
+            raise InputError(
+                f"{name}, line {line} has {counted(length, 'field')} where the table has "
+                f"{needed}; mend or delete that line, or set {setting('separator')}."
+            )
+    return lines, columns, slice(min({start, *filled}), needed)
+
+
+def _refuse_pairs(table: Table) -> None:
+    """Refuse lines that are all like 1,5, which may be one column or two."""
+
+    def rows() -> Iterator[str]:
+        for part in table.parts():
+            yield from map(",".join, zip(*map(part.text, range(len(table.names))), strict=True))
+
+    if not table.has_header and all(re.fullmatch(r"-?\d+,\d+", row) for row in rows()):
+        raise InputError(
+            f"{table.source}, {table.row_name(0)}: {quoted(next(rows()))} could be two numbers "
+            f"or one with a decimal comma; set {setting('separator')}, to comma or semicolon."
+        )
+
+
+def refuse_totals(table: Table) -> None:
+    """Refuse a last row that is labelled as a total."""
+    last = len(table) - 1
+    for column in range(len(table.names) if last > 1 else 0):
+        cell = table.cell(last, column)
+        if not _TOTAL.fullmatch(cell.strip()):
+            continue
+        if sum(part.text(column).count(cell) for part in table.parts()) == 1:
+            raise InputError(
+                f"{table.source}, {table.row_name(last)}: {quoted(cell)} marks a row of totals, "
+                "which is not an observation; delete it."
+            )
+
+
+def _usual_width(records: list[Record]) -> int:
+    """Return the commonest number of fields, leaning to the end, where titles cannot be."""
+    plain = [record for record in records if not record.marked] or records
+    return Counter(len(record.cells) for record in plain[len(plain) // 2 :]).most_common(1)[0][0]
+
+
+def _filled_width(cells: list[str]) -> int:
+    """Return the number of fields up to the last that is not blank."""
+    width = len(cells)
+    while width and not cells[width - 1].strip():
+        width -= 1
+    return width
+
+
+def _mostly_numbers(cells: list[str]) -> bool:
+    return 2 * sum(map(is_number, cells)) >= max(len(cells), 1)

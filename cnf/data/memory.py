@@ -1,18 +1,19 @@
-"""Refusing at once what this machine, or the container in it, can never hold."""
+"""The memory limit of this process, and the early refusal of work that exceeds it."""
 
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
 
+import psutil
+
 from cnf.errors import InputError
 
 
 def require_memory(needed: float, what: str, remedy: str) -> None:
-    limit = memory_limit()
-    if limit is not None and needed > limit:
+    """Raise an `InputError` with this remedy if `what` needs more bytes than the limit."""
+    if needed > (limit := memory_limit()):
         raise InputError(
             f"{what} would need about {_gigabytes(needed)} of memory, and this process may use "
             f"{_gigabytes(limit)}; {remedy}."
@@ -20,15 +21,14 @@ def require_memory(needed: float, what: str, remedy: str) -> None:
 
 
 @cache
-def memory_limit() -> int | None:
-    """Return the least of the machine's memory and the limits set on this process, if known."""
-    if sys.platform == "win32":
-        return None
-    import resource
+def memory_limit() -> int:
+    """Return the least of the machine's memory and the limits set on this process."""
+    limits = [psutil.virtual_memory().total, *cgroup_limits(Path("/"))]
+    if sys.platform != "win32":
+        from resource import RLIMIT_AS, RLIMIT_DATA, getrlimit
 
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *cgroup_limits(Path("/"))]
-    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    return min((limit for limit in limits if limit > 0), default=None)
+        limits += [getrlimit(RLIMIT_AS)[0], getrlimit(RLIMIT_DATA)[0]]
+    return min(limit for limit in limits if limit > 0)
 
 
 def cgroup_limits(root: Path) -> Iterator[int]:

@@ -1,23 +1,33 @@
-"""The one way in for tables: files of any format, arrays, tensors and data frames."""
+"""Reading tables from files of any supported format, arrays, tensors and data frames."""
 
 import os
+import re
+import warnings
 import zipfile
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
 from typing import IO, Any
 
 import numpy as np
 import pandas as pd
 
-from cnf.data.delimited import parse_delimited
-from cnf.data.dialect import TableFormat, setting
-from cnf.data.files import expanded, first_bytes, opened, read_lines
+from cnf.data.cells import find_label, is_number
+from cnf.data.files import bounded_lines, decoded, expanded, opened, refusing_damage
+from cnf.data.layout import Layout, Record, parse_delimited, refuse_totals
 from cnf.data.memory import require_memory
-from cnf.data.parquet import read_parquet
-from cnf.data.storage import FrameCells
-from cnf.data.table import Table
-from cnf.data.workbooks import read_workbook
-from cnf.errors import InputError, listing
+from cnf.data.table import (
+    BLOCK_ROWS,
+    SAMPLE_RECORDS,
+    ScratchFile,
+    StoredColumn,
+    Table,
+    TableFormat,
+    setting,
+)
+from cnf.errors import InputError, import_extra, listing, notify, quoted, suggestion
 
 _UNREAD_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old or encrypted Excel workbook",
@@ -26,6 +36,7 @@ _UNREAD_FORMATS = {
     b"\x80\x04\x95": "a pickle",
     b"\x80\x05\x95": "a pickle",
 }
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _SMALLER = "use fewer of its rows or columns"
 
 
@@ -53,16 +64,18 @@ def read_table(source: Any, form: TableFormat | None = None, *, bytes_per_cell: 
 
 @dataclass(frozen=True)
 class _FileReader:
-    """Tells formats apart by their content, since names are often wrong."""
+    """Reads a file in the format that its first bytes show, since names are often wrong."""
 
     name: str
     form: TableFormat
     bytes_per_cell: int
 
     def read(self, file: IO[bytes], size: int) -> Table:
-        start, name = first_bytes(file), self.name
+        start, name = file.read(8), self.name
+        file.seek(0)
         if start.startswith(b"PK\x03\x04"):
-            with zipfile.ZipFile(file) as archive:
+            damaged = f"{name} is a damaged archive; compress it again."
+            with refusing_damage(damaged), zipfile.ZipFile(file) as archive:
                 return self._read_archive(file, archive)
         if self.form.sheet is not None:
             raise InputError(f"{name} is not an .xlsx workbook; leave out {setting('sheet')}.")
@@ -70,7 +83,7 @@ class _FileReader:
             require_memory(size, name, _SMALLER)
             return _read_numpy(file, name)
         if start.startswith(b"PAR1\x15"):
-            return read_parquet(file, name, self._require)
+            return self._read_parquet(file)
         for magic, kind in _UNREAD_FORMATS.items():
             if start.startswith(magic):
                 raise InputError(
@@ -83,12 +96,22 @@ class _FileReader:
         def watch(cells: int) -> None:
             self._require(cells * max(1, size / file.tell()))  # the rest is like what was read
 
-        return read_lines(
-            file,
-            self.name,
-            self.form.encoding,
-            lambda lines: parse_delimited(lines, self.name, self.form, watch),
-        )
+        with decoded(file, self.name, self.form.encoding) as text:
+            return parse_delimited(bounded_lines(text, self.name), self.name, self.form, watch)
+
+    def _read_parquet(self, file: IO[bytes]) -> Table:
+        parquet = import_extra("pyarrow.parquet", "parquet", f"Reading {self.name}")
+        with refusing_damage(f"{self.name} is a damaged Parquet file; save it again."):
+            source = parquet.ParquetFile(file, pre_buffer=False, buffer_size=2**16)
+            names = [n for n in source.schema_arrow.names if not _PANDAS_INDEX.fullmatch(n)]
+            _refuse_empty((source.metadata.num_rows, len(names)), self.name)
+            ((column, count),) = Counter(names).most_common(1)
+            if count > 1:
+                raise InputError(
+                    f"{self.name} has {count} columns called {quoted(column)}; rename all but one."
+                )
+            self._require(source.metadata.num_rows * len(names))
+            return Table(self.name, _parquet_columns(source, names), names=names)
 
     def _read_archive(self, file: IO[bytes], archive: zipfile.ZipFile) -> Table:
         members = [
@@ -102,7 +125,7 @@ class _FileReader:
             require_memory(size, self.name, _SMALLER)
             file.seek(0)
             if is_workbook:
-                return read_workbook(file, self.name, self.form)
+                return _read_workbook(file, self.name, self.form)
             return _read_numpy(file, self.name)
         if len(members) == 1 and not members[0].flag_bits & 1:  # not encrypted
             with archive.open(members[0]) as member:
@@ -114,6 +137,110 @@ class _FileReader:
 
     def _require(self, cells: float) -> None:
         require_memory(cells * self.bytes_per_cell, self.name, _SMALLER)
+
+
+def _parquet_columns(source: Any, names: list[str]) -> list[pd.Series | StoredColumn]:
+    """Store columns in their Arrow types. Categories stay in memory, or each block repeats them."""
+    import pyarrow as pa
+
+    file, stored, columns = ScratchFile(), {}, []
+    for name in names:
+        if "dictionary<" in str(source.schema_arrow.field(name).type):
+            groups = (source.read_row_group(i, [name]) for i in range(source.num_row_groups))
+            columns.append(_as_series(pa.concat_tables(groups)[name]))
+        else:
+            stored[name] = StoredColumn(file)
+            columns.append(stored[name])
+    for batch in source.iter_batches(BLOCK_ROWS, columns=list(stored), use_threads=False):
+        for name, column in stored.items():
+            column.append(_as_series(batch[name]))
+    return columns
+
+
+def _as_series(values: Any) -> pd.Series:
+    import pyarrow as pa
+
+    if pa.types.is_dictionary(values.type):
+        return values.to_pandas()
+    return pd.Series(pd.arrays.ArrowExtensionArray(values))
+
+
+def _read_workbook(file: IO[bytes], name: str, form: TableFormat) -> Table:
+    """Read one sheet, whose cells keep their types. A formula gives the value last saved for it."""
+    openpyxl = import_extra("openpyxl", "excel", f"Reading {name}")
+    with (
+        refusing_damage(f"{name} is a damaged workbook; save it again."),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions
+        with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
+            sheet = _chosen_sheet(book.worksheets, name, form.sheet)
+            name = f"{name}, sheet {quoted(sheet.title)}" if len(book.worksheets) > 1 else name
+            rows = {number: row for number, row in _filled_rows(sheet) if number > form.skip_lines}
+
+    used = sorted({i for row in rows.values() for i, value in enumerate(row) if _is_filled(value)})
+    for number, row in rows.items():
+        rows[number] = [row[i] if i < len(row) else None for i in used]
+    records = (Record(n, ["" if v is None else str(v) for v in row]) for n, row in rows.items())
+    layout = Layout(records, name, form.header, "row")
+    numbers = [record.line for record in layout.rows()]
+
+    frame = pd.DataFrame([rows[number] for number in numbers], dtype=object)
+    headings = layout.names or [""] * len(used)
+    kept = [i for i in frame if headings[i].strip() or frame[i].map(_is_filled).any()]
+    names = None if layout.names is None else [headings[i] for i in kept]
+    columns = [_typed(frame[i]) for i in kept]  # without those that only a title filled
+    table = Table(name, columns, names=names, decimal=form.decimal, lines=numbers)
+    refuse_totals(table)
+    return table
+
+
+def _typed(column: pd.Series) -> pd.Series:
+    """Give a sheet's column a numeric, boolean or date type if all its cells have it."""
+    kind = pd.api.types.infer_dtype(column)
+    if kind in ("floating", "mixed-integer-float"):
+        return column.astype(np.float64)
+    return column.convert_dtypes() if kind in ("integer", "boolean", "datetime") else column
+
+
+def _chosen_sheet(sheets: list[Any], name: str, wanted: str | None) -> Any:
+    """Return the sheet that the user named, or else the only one that can hold the table."""
+    titles = [sheet.title for sheet in sheets]
+    if wanted is not None:
+        if found := find_label(wanted, titles):
+            return sheets[found[0]]
+        if wanted.isdecimal() and 1 <= int(wanted) <= len(sheets):
+            return sheets[int(wanted) - 1]
+        raise InputError(f"{name} has no sheet {quoted(wanted)}; {suggestion(wanted, titles)}")
+    filled = [sheet for sheet in sheets if any(_filled_rows(sheet))]
+    filled = [sheet for sheet in filled if sheet.sheet_state == "visible"] or filled
+    if len(filled) < 2:
+        return (filled or sheets)[0]
+    if len(numeric := list(filter(_holds_numbers, filled))) == 1:
+        notify(
+            f"{name}: read sheet {quoted(numeric[0].title)}, as the others begin with text alone."
+        )
+        return numeric[0]
+    raise InputError(
+        f"{name} has the sheets {listing(quoted(sheet.title) for sheet in filled)}; "
+        f"set {setting('sheet')}, to one of them."
+    )
+
+
+def _holds_numbers(sheet: Any) -> bool:
+    rows = islice(_filled_rows(sheet), SAMPLE_RECORDS)
+    return any(is_number(str(value)) for _, row in rows for value in row)
+
+
+def _filled_rows(sheet: Any) -> Iterator[tuple[int, Sequence[Any]]]:
+    sheet.reset_dimensions()  # some programs state them wrongly, which would cut the table short
+    for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
+        if any(map(_is_filled, row)):
+            yield number, row
+
+
+def _is_filled(value: Any) -> bool:
+    return value is not None and not (isinstance(value, str) and not value.strip())
 
 
 def _read_numpy(file: IO[bytes], name: str) -> Table:
@@ -167,8 +294,12 @@ def _as_array(source: Any, name: str) -> np.ndarray:
 
 
 def _from_frame(frame: pd.DataFrame, name: str) -> Table:
-    if frame.empty:
-        raise InputError(f"{name} is empty, with shape {frame.shape}; give it rows and columns.")
+    _refuse_empty(frame.shape, name)
     unnamed = list(frame.columns) == list(range(frame.shape[1]))
     names = None if unnamed else [str(column) for column in frame.columns]
-    return Table(name, FrameCells(frame), names=names)
+    return Table(name, [column for _, column in frame.items()], names=names)
+
+
+def _refuse_empty(shape: tuple[int, int], name: str) -> None:
+    if not all(shape):
+        raise InputError(f"{name} is empty, with shape {shape}; give it rows and columns.")

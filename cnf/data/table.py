@@ -1,45 +1,137 @@
-"""A table as it was given, whose columns become numbers or categories only when asked."""
+"""Tables: the options for reading one, the storage of its columns, and their conversion."""
 
 import copy
+import pickle
+import tempfile
+from array import array
+from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from cnf.data import cells as cell_text
-from cnf.data.dialect import SAMPLE_RECORDS, setting
-from cnf.data.storage import BLOCK_ROWS, Cells
 from cnf.errors import InputError, listing, quoted, suggestion
+
+BLOCK_ROWS = 1024
+SAMPLE_RECORDS = 300
+_MOST_BYTES_IN_MEMORY = 2**22
+_NAMED_SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " "}
+_NAMED_DECIMALS = {".": ".", ",": ",", "point": ".", "comma": ","}
+
+
+@dataclass(frozen=True)
+class TableFormat:
+    """The options for reading a table, as in a config's `data`. None means detected."""
+
+    separator: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    skip_lines: int = 0
+    encoding: str | None = None
+    sheet: str | None = None
+    missing: str = "refuse"
+
+
+def setting(key: str) -> str:
+    """Name a field of `TableFormat` in a message, in both places where it can be set."""
+    return f"data.{key} in a config, or --{key.replace('_', '-')}"
+
+
+def separator_named(name: str) -> str:
+    """Return the separator that a word such as tab, or a character, stands for."""
+    separator = _NAMED_SEPARATORS.get(name.casefold(), name)
+    if len(separator) != 1 or separator in '"\r\n':
+        raise InputError(
+            f"{quoted(name)} is not a separator; use comma, semicolon, tab, space or one character."
+        )
+    return separator
+
+
+def decimal_named(name: str) -> str:
+    """Return the decimal mark that point or comma stands for."""
+    if name.casefold() not in _NAMED_DECIMALS:
+        raise InputError(f"{quoted(name)} is not a decimal mark; use point or comma.")
+    return _NAMED_DECIMALS[name.casefold()]
+
+
+class ScratchFile(tempfile.SpooledTemporaryFile[bytes]):
+    """A temporary file that stays in memory up to a few MB, and closes with its last user."""
+
+    def __init__(self) -> None:
+        super().__init__(_MOST_BYTES_IN_MEMORY)
+
+    def __del__(self) -> None:
+        self.close()
+
+
+class StoredColumn:
+    """A column that is kept in a scratch file, as pickled blocks: lists or series."""
+
+    def __init__(self, file: ScratchFile) -> None:
+        self._file, self._offsets, self._edges = file, array("q"), array("q", [0])
+
+    def __len__(self) -> int:
+        return self._edges[-1]
+
+    def append(self, block: list[Any] | pd.Series) -> None:
+        self._offsets.append(self._file.seek(0, 2))
+        self._edges.append(len(self) + len(block))
+        self._file.write(pickle.dumps(block))
+
+    def __getitem__(self, rows: slice) -> Any:
+        first, blocks = bisect_right(self._edges, rows.start) - 1, []
+        for offset in self._offsets[first : bisect_left(self._edges, rows.stop)]:
+            self._file.seek(offset)
+            blocks.append(pickle.load(self._file))
+        is_list = isinstance(blocks[0], list)
+        joined = list(chain(*blocks)) if is_list else pd.concat(blocks, ignore_index=True)
+        return joined[rows.start - self._edges[first] : rows.stop - self._edges[first]]
 
 
 class Table:
-    """Cells by position, with the column names and line numbers that messages need.
+    """A table of cells as they were given, which become numbers or categories on request.
 
-    `names` is None for a table without a header. `margin` counts the empty columns that were left
-    out before the first, which still count when columns go by their place. Work on a whole column
-    goes part by part, so that only its result grows with the table.
+    Work on a whole column goes part by part, so that only its result grows with the table.
+
+    Args:
+        source: What messages call the table.
+        columns: The cells, column by column.
+        names: The header, or None without one.
+        decimal: The decimal mark that the user stated. Otherwise it is detected for each column.
+        margin: How many empty columns were left out before the first. They still count when
+            columns go by their place.
+        lines: Each row's number in its text file or sheet, where a header was looked for.
+        unit: What messages call such a number: line or row.
     """
 
     def __init__(
         self,
         source: str,
-        cells: Cells,
+        columns: Sequence[pd.Series | StoredColumn],
         *,
         names: list[str] | None,
         decimal: str | None = None,
         margin: int = 0,
+        lines: Sequence[int] | StoredColumn | None = None,
+        unit: str = "row",
     ) -> None:
         self.source, self.has_header = source, names is not None
-        self.headings = names or [""] * cells.width
+        self.headings = names or [""] * len(columns)
         names = [
             name.strip() or f"x{i + 1}" for i, name in enumerate([""] * margin + self.headings)
         ]
         self.margin, self.names = names[:margin], names[margin:]
-        self._cells, self._stated_decimal = cells, decimal
-        self._rows: range | np.ndarray = range(cells.rows)
+        self._columns = [c.iloc if isinstance(c, pd.Series) else c for c in columns]
+        self._lines, self._unit = lines, unit
+        self._stated_decimal = None if decimal is None else decimal_named(decimal)
+        self._rows: range | np.ndarray = range(len(columns[0]))
         self._decimals: dict[int, str] = {}
         self._whole: Table | None = None
 
@@ -47,18 +139,20 @@ class Table:
         return len(self._rows)
 
     def take(self, rows: slice | np.ndarray) -> "Table":
-        """Return some rows, in rising order. They keep their names and their decimal marks."""
+        """Return a view of some rows, in rising order, with their names and decimal marks."""
         part = copy.copy(self)
         part._rows = self._rows[rows] if isinstance(rows, slice) else np.asarray(self._rows)[rows]
         part._whole = self._whole or self
         return part
 
     def parts(self) -> Iterator["Table"]:
+        """Yield consecutive views of `BLOCK_ROWS` rows."""
         for start in range(0, len(self), BLOCK_ROWS):
             yield self.take(slice(start, start + BLOCK_ROWS))
 
     def row_name(self, row: int) -> str:
-        return self._cells.row_name(int(self._rows[row]))
+        at = int(self._rows[row])
+        return f"{self._unit} {at + 1 if self._lines is None else self._lines[at : at + 1][0]}"
 
     def row_names(self, rows: np.ndarray, limit: int = 5) -> str:
         return listing(map(self.row_name, rows[:limit]), limit, len(rows))
@@ -83,12 +177,13 @@ class Table:
     def values(self, column: int) -> list[str] | pd.Series:
         """Return a column as it was given: the text of a text file, or else typed values."""
         rows = self._rows
-        values = self._cells.read(column, rows[0], rows[-1] + 1)
+        values = self._columns[column][rows[0] : rows[-1] + 1]
         if len(values) == len(rows):
             return values
         return cell_text.pick(values, np.asarray(rows) - rows[0])
 
     def text(self, column: int) -> list[str]:
+        """Return a column as text, with an empty string for a null."""
         return cell_text.as_text(self.values(column))
 
     def cell(self, row: int, column: int) -> str:
@@ -135,7 +230,7 @@ class Table:
         """Return a column in float64, or name its first cell that is not a finite number."""
         values = self.parsed(column)
         bad = np.flatnonzero(~np.isfinite(values))
-        if 1 < len(bad) == self._cells.rows and self.missing(column).all():
+        if 1 < len(bad) == len(self._whole or self) and self.missing(column).all():
             raise InputError(
                 f"{self.source}: column {quoted(self.names[column])} has no value in any row; "
                 f"fill it in{alternative}."
@@ -145,7 +240,7 @@ class Table:
         return values
 
     def bad_cell(self, row: int, column: int, others: int = 0) -> str:
-        """Say where a cell is, why it cannot be used, and what to do."""
+        """Return the message for an unusable cell: its place, its fault and the remedy."""
         cell = self.cell(row, column)
         remedy = "correct or delete such rows" if others else "correct or delete that row"
         if cell_text.is_missing(cell):
@@ -159,7 +254,7 @@ class Table:
             fault = f"{quoted(cell)} is not a number"
             if cell_text.is_accounting_negative(cell):
                 remedy = "if such numbers are negative, save them with a minus sign in front"
-        if self._rows[row] == 0 and not others and self._cells.header_was_sought:
+        if self._rows[row] == 0 and not others and self._lines is not None:
             if not self.has_header:
                 remedy += " (if it names the columns, set data.header or pass --header)"
             elif not any(cell_text.is_number(self.cell(row, i)) for i in range(len(self.names))):
@@ -180,7 +275,7 @@ class Table:
         return {mark for cells in columns for mark in cell_text.proven_decimals(cells)}
 
     def _dtype(self, column: int) -> object:
-        return getattr(self._cells.read(column, 0, 0), "dtype", str)
+        return getattr(self._columns[column][0:1], "dtype", str)
 
     def _is_typed_number(self, column: int) -> bool:
         return pd.api.types.is_any_real_numeric_dtype(self._dtype(column))
@@ -198,7 +293,7 @@ class Table:
         return self._decimals[column]
 
     def _find_decimal(self, column: int) -> str:
-        """Let the column's own cells settle its decimal mark, or else the other columns'."""
+        """Infer a column's decimal mark from its own cells, or else from the other columns'."""
         has_comma = any("," in "".join(part._strings(column)) for part in self.parts())
         if not has_comma and "," not in self._proven_decimals:
             return "."

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 
 from cnf.data.cells import find_label, pick
-from cnf.data.dialect import TableFormat
 from cnf.data.reading import read_table
-from cnf.data.rows import without_missing
-from cnf.data.table import Table
+from cnf.data.selection import without_missing
+from cnf.data.table import Table, TableFormat
 from cnf.data.writing import PassedColumns, Values, check_writable, write_table
 from cnf.errors import counted, listing, notify, quoted
 from cnf.experiment import summary

@@ -1,8 +1,7 @@
 """From a file or a dict, and KEY=VALUE overrides, to a validated config; and back to YAML."""
 
-import io
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from cnf.data.files import expanded, opened, read_lines
+from cnf.data.files import expanded, read_text
 from cnf.errors import InputError, quoted, suggestion
 from cnf.experiment.config import Config
 from cnf.experiment.footprint import require_room_to_train
@@ -109,24 +108,13 @@ def _is_table_name(path: Path) -> bool:
     return bool(suffixes) and suffixes[-1] in (".csv", ".tsv", ".npy", ".npz", ".parquet", ".xlsx")
 
 
-def _up_to_the_limit(lines: Iterator[str]) -> str:
-    text = io.StringIO()
-    for line in lines:
-        text.write(line)
-        if text.tell() > MAX_CHARACTERS:
-            break
-    return text.getvalue()
-
-
 def _read(path: Path) -> tuple[dict[str, Any], dict[KeyPath, str]]:
     if _is_table_name(path):
         raise InputError(
             f"{path} is a table, not a config; give a YAML file with data: {{path: {path.name}}}, "
             "which `cnf init` can write for it."
         )
-    with opened(path) as file:
-        text = read_lines(file, str(path), None, _up_to_the_limit)
-    raw, lines = parse_yaml(text, str(path))
+    raw, lines = parse_yaml(read_text(path, MAX_CHARACTERS), str(path))
     if not isinstance(raw, dict | None):
         raise InputError(f"{path} is not a config; write lines such as data: {{path: table.csv}}.")
     places = {keys: f"{path}, line {line}" for keys, line in lines.items()}

@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from cnf.data.dialect import TableFormat, decimal_named, separator_named
+from cnf.data.table import TableFormat, decimal_named, separator_named
 from cnf.data.toys import TOYS
 from cnf.errors import quoted
 from cnf.experiment.sections import Section

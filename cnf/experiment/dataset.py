@@ -7,11 +7,10 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from cnf.data.columns import Columns
-from cnf.data.grids import cells_around, chosen_widths, report_discrete
+from cnf.data.dequantize import cells_around, chosen_widths, report_discrete
 from cnf.data.memory import require_memory
 from cnf.data.reading import read_table
-from cnf.data.rows import repeated_rows, without_missing
-from cnf.data.selection import Bounds, find_roles, select_columns
+from cnf.data.selection import Bounds, find_roles, repeated_rows, select_columns, without_missing
 from cnf.data.table import Table
 from cnf.data.toys import TOYS
 from cnf.errors import InputError, counted, listing, notify, quoted

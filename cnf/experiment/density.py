@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cnf.data.storage import BLOCK_ROWS
+from cnf.data.table import BLOCK_ROWS
 from cnf.errors import counted, listing, notify
 from cnf.experiment.progress import progress_bar
 from cnf.flow import fused

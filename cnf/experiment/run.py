@@ -16,8 +16,7 @@ from torch.distributions import Distribution
 
 from cnf.data.memory import require_memory
 from cnf.data.reading import read_table
-from cnf.data.storage import BLOCK_ROWS
-from cnf.data.table import Table
+from cnf.data.table import BLOCK_ROWS, Table
 from cnf.errors import InputError, listing, quoted
 from cnf.experiment import folder as layout
 from cnf.experiment.config_file import anchor_paths

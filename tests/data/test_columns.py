@@ -3,8 +3,7 @@ import pandas as pd
 import pytest
 
 from cnf.data.reading import read_table
-from cnf.data.selection import find_roles, select_columns
-from cnf.data.survey import survey
+from cnf.data.selection import find_roles, select_columns, survey
 from cnf.errors import InputError, Notice
 
 

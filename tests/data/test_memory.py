@@ -5,7 +5,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from cnf.data import memory, storage
+from cnf.data import memory
 from cnf.data.reading import read_table
 from cnf.data.writing import write_table
 from cnf.errors import InputError
@@ -36,7 +36,7 @@ def test_a_table_that_cannot_fit_is_refused_from_its_first_rows(tmp_path, monkey
 
 
 def test_memory_does_not_grow_with_the_rows_that_pass_through(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "_MOST_BYTES_IN_MEMORY", 1000)
+    monkeypatch.setattr("cnf.data.table._MOST_BYTES_IN_MEMORY", 1000)
 
     def peak(rows):
         (tmp_path / "in.csv").write_text("id,x\n" + "a-long-identifier,0.123456789\n" * rows)
@@ -52,7 +52,7 @@ def test_memory_does_not_grow_with_the_rows_that_pass_through(tmp_path, monkeypa
 
 
 def test_a_parquet_table_is_not_held_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "_MOST_BYTES_IN_MEMORY", 1000)
+    monkeypatch.setattr("cnf.data.table._MOST_BYTES_IN_MEMORY", 1000)
     values = np.arange(50_000) / 8
     pd.DataFrame({"x": values}).to_parquet(tmp_path / "in.parquet", row_group_size=7000)
     before = pa.total_allocated_bytes()

@@ -12,11 +12,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cnf.data import files, storage
-from cnf.data.delimited import parse_delimited
-from cnf.data.dialect import TableFormat
+from cnf.data import files
+from cnf.data.layout import parse_delimited
 from cnf.data.reading import read_table
-from cnf.data.storage import BLOCK_ROWS
+from cnf.data.table import BLOCK_ROWS, TableFormat
 from cnf.errors import InputError, Notice
 
 CLEAN = "id,größe,mass\n007,1.75,1070.5\n008,-1.5,55.25\n009,2,82\n"
@@ -317,7 +316,7 @@ def long_text(last_line=""):
 
 
 def test_rows_and_lines_keep_their_places_across_blocks_on_disk(read, monkeypatch):
-    monkeypatch.setattr(storage, "_MOST_BYTES_IN_MEMORY", 100)
+    monkeypatch.setattr("cnf.data.table._MOST_BYTES_IN_MEMORY", 100)
     with pytest.warns(Notice, match="comment on line 3080"):
         table = read(long_text("\n# one more\n1,2\n"))
     assert numbers(table) == [*LONG.tolist(), [1, 2]]

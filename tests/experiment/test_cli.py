@@ -14,7 +14,7 @@ import yaml
 
 import cnf
 from cnf.cli import main
-from cnf.data.storage import BLOCK_ROWS
+from cnf.data.table import BLOCK_ROWS
 from cnf.experiment import density
 from cnf.experiment.config_file import load_config
 from cnf.experiment.dataset import load_dataset

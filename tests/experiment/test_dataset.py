@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from cnf.data.grids import grid_width
+from cnf.data.dequantize import grid_width
 from cnf.errors import InputError, Notice
 from cnf.experiment.config_file import load_config
 from cnf.experiment.dataset import load_dataset

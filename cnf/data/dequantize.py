@@ -1,4 +1,4 @@
-"""Columns whose values were counted or rounded, and the cells of the grids that they lie on."""
+"""Dequantisation: finding the grids of counted or rounded columns, and each value's cell."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +10,7 @@ from cnf.errors import InputError, listing, notify, quoted, suggestion
 
 Dequantize = bool | Sequence[str] | Mapping[str, float]
 
-_SHARE_ON_GRID = 0.95  # measured tables hold a few averages among their rounded values
+_FRACTION_ON_GRID = 0.95  # measured tables hold a few averages among their rounded values
 _SLACK = 0.01  # of a step, for thirds written as decimals and decimals held in float32
 _COMMONEST_GAPS = 8
 _FEW_VALUES = 10
@@ -30,13 +30,13 @@ def grid_width(values: np.ndarray) -> float | None:
         nearest = steps.round()
         on_grid = (np.abs(steps - nearest) < _SLACK) & (nearest != 0)
         tells_apart = 2 * len(np.unique(nearest[on_grid])) > len(offsets)
-        if tells_apart and counts[on_grid].sum() >= _SHARE_ON_GRID * counts.sum():
+        if tells_apart and counts[on_grid].sum() >= _FRACTION_ON_GRID * counts.sum():
             return width
     return None
 
 
 def _candidate_widths(levels: np.ndarray) -> list[float]:
-    """The commonest gaps between neighbours, and the powers of ten near them, widest first."""
+    """Return the commonest gaps and the powers of ten near them, widest first."""
     gaps = np.diff(levels)
     unit = 10 ** (np.floor(np.log10(gaps)) - 3)
     rounded, counts = np.unique((gaps / unit).round() * unit, return_counts=True)
@@ -49,6 +49,7 @@ def _candidate_widths(levels: np.ndarray) -> list[float]:
 
 
 def _shortest(width: float) -> float:
+    """Round a width to three digits if that hardly changes it, or else to six."""
     short = float(f"{width:.3g}")
     return short if abs(short / width - 1) < 1e-4 else float(f"{width:.6g}")
 
@@ -62,6 +63,7 @@ def is_discrete(values: np.ndarray) -> bool:
 
 
 def report_discrete(source: str, names: list[str], points: np.ndarray, widths: np.ndarray) -> None:
+    """Give a notice of the discrete columns that are not dequantised."""
     found = [
         f"{quoted(name)} ({len(np.unique(values)):,} values)"
         for name, values, width in zip(names, points.T, widths, strict=True)
