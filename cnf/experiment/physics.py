@@ -15,9 +15,14 @@ from cnf.objectives.fokker_planck import FokkerPlanck
 from cnf.objectives.reverse_kl import ReverseKL
 from cnf.objectives.sampled import Annealed, Evolution, GroundState
 from cnf.objectives.schrodinger import Schrodinger
-from cnf.problems.drifts import DoubleWell, OrnsteinUhlenbeck
-from cnf.problems.potentials import Harmonic, Hooke, Quartic
-from cnf.problems.targets import GaussianMixture
+from cnf.problems.catalog import (
+    DoubleWell,
+    GaussianMixture,
+    Harmonic,
+    Hooke,
+    OrnsteinUhlenbeck,
+    Quartic,
+)
 
 _POTENTIALS: dict[str, Callable] = {"harmonic": Harmonic, "quartic": Quartic, "hooke": Hooke}
 

@@ -19,10 +19,15 @@ from cnf.objectives.diffusion import diffusion_at
 from cnf.objectives.fokker_planck import FokkerPlanck
 from cnf.objectives.reverse_kl import ReverseKL
 from cnf.objectives.schrodinger import Schrodinger
-from cnf.problems.distance import Estimate, kl_divergence
-from cnf.problems.drifts import DoubleWell, OrnsteinUhlenbeck
-from cnf.problems.potentials import Harmonic, Hooke, Quartic
-from cnf.problems.targets import GaussianMixture
+from cnf.problems.catalog import (
+    DoubleWell,
+    GaussianMixture,
+    Harmonic,
+    Hooke,
+    OrnsteinUhlenbeck,
+    Quartic,
+)
+from cnf.problems.densities import Estimate, kl_divergence
 
 _SAMPLES_AT_ONCE, _FEWEST_GROUPS = 2048, 16
 # The exact residual costs one direction a coordinate, so it is measured on fewer samples.

@@ -12,10 +12,15 @@ Nothing here reads a run folder, or changes matplotlib's settings or torch's ran
 ('mass', 'Laplacian of log p')
 """
 
-from cnf.plots.curves import training_curves
-from cnf.plots.maps import density, log_prob_laplacian, prob_laplacian, score
-from cnf.plots.motion import density_over_time, trajectories
-from cnf.plots.tables import pairs
+from cnf.plots.flows import (
+    density,
+    density_over_time,
+    log_prob_laplacian,
+    prob_laplacian,
+    score,
+    trajectories,
+)
+from cnf.plots.tables import pairs, training_curves
 
 __all__ = [
     "density",

@@ -1,18 +1,23 @@
-"""What every plot shares: its axes, its colours and its labels."""
+"""Axes for a plot: making them, and choosing their columns, labels and limits."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
+from cnf.errors import quoted, suggestion
+
 DATA_COLOUR, MODEL_COLOUR = "#0072b2", "#d55e00"  # told apart with any colour vision
 
+Columns = str | int | Sequence[str | int]
 Limits = tuple[float, float]
 Panels = Sequence[Axes] | Sequence[Sequence[Axes]] | np.ndarray
 
 
 def axes_or_new(ax: Axes | None) -> Axes:
+    """Return the caller's axes, or those of a new figure."""
     return panels_or_new(ax, (1, 1), size=(5, 4))[0, 0]
 
 
@@ -35,7 +40,7 @@ def panels_or_new(
 
 
 def label_axes(ax: Axes, labels: Sequence[str]) -> None:
-    """Label with column names, in which a dollar sign is only a dollar sign."""
+    """Label the axes in plain text, so that a dollar sign does not begin mathematics."""
     for axis, text in zip((ax.xaxis, ax.yaxis), labels, strict=False):
         axis.set_label_text(text, parse_math=False, usetex=False)
 
@@ -46,3 +51,32 @@ def view_limits(values: np.ndarray) -> Limits:
     low, high = np.quantile(finite, [0.002, 0.998]) if len(finite) else (0, 0)
     margin = 0.08 * (high - low) or 0.5
     return float(low - margin), float(high + margin)
+
+
+def column_names(names: Sequence[str] | None, count: int) -> list[str]:
+    """Return the given names, checked against the count, or else x1, x2 and so on."""
+    if names is None:
+        return [f"x{index + 1}" for index in range(count)]
+    listed = [names] if isinstance(names, str) else [str(name) for name in names]
+    if len(listed) != count:
+        raise ValueError(f"names must have {count} entries, one a coordinate, got {len(listed)}.")
+    return listed
+
+
+def positions(columns: Columns, names: list[str]) -> list[int]:
+    """Find columns that are given by name, or by position from 0."""
+    chosen = [columns] if isinstance(columns, str | int) else list(columns)
+    found = [_position(column, names) for column in chosen]
+    if not found or len(set(found)) < len(found):
+        raise ValueError(f"columns must be one or more different columns, got {quoted(columns)}.")
+    return found
+
+
+def _position(column: str | int, names: list[str]) -> int:
+    if isinstance(column, Integral):
+        if not 0 <= column < len(names):
+            raise ValueError(f"There is no column {column}; they run from 0 to {len(names) - 1}.")
+        return int(column)
+    if column not in names:
+        raise ValueError(f"There is no column {quoted(column)}; {suggestion(str(column), names)}")
+    return names.index(str(column))

@@ -1,4 +1,4 @@
-"""Whole figures, in any number of dimensions: a fit beside its data, or an equation's solution."""
+"""The figures that a run saves: a fit beside its data, or an equation's solution."""
 
 from collections.abc import Sequence
 
@@ -8,11 +8,8 @@ from torch import Tensor
 
 from cnf.flow.model import CNF
 from cnf.plots.axes import DATA_COLOUR, MODEL_COLOUR, label_axes, view_limits
-from cnf.plots.grids import draw_positive
-from cnf.plots.maps import density, prob_laplacian
-from cnf.plots.motion import density_over_time
-from cnf.plots.points import cloud
-from cnf.plots.tables import MOST_PAIRED_COLUMNS, pairs
+from cnf.plots.flows import density, density_over_time, draw_positive, prob_laplacian
+from cnf.plots.tables import MOST_PAIRED_COLUMNS, pairs, scatter
 from cnf.plots.view import View, ViewOptions
 
 
@@ -24,7 +21,7 @@ def fit(
     context: Tensor | None = None,
     caption: str = "",
 ) -> Figure:
-    """The data and samples; in one or two dimensions, also the density and its Laplacian."""
+    """Return a figure of data and samples, and up to two dimensions also of p and its Laplacian."""
     if len(names) > 2:
         shown = min(len(names), MOST_PAIRED_COLUMNS)
         part = f": the first {shown} of {len(names)} columns" if shown < len(names) else ""
@@ -43,7 +40,7 @@ def fit(
         clouds, maps = figure.subplots(2, 2, sharex=True, sharey=True)
         styles = ((data, DATA_COLOUR, "Data"), (samples, MODEL_COLOUR, "Samples from the flow"))
         for ax, (points, colour, title) in zip(clouds, styles, strict=True):
-            cloud(points, ax, colour)
+            scatter(points, ax, colour)
             label_axes(ax, names)
             ax.set(title=title, xlim=limits[0], ylim=limits[1])
     finer = 128 if flow.compiled and len(names) == 2 else None
@@ -57,7 +54,7 @@ def fit(
 
 
 def evolution(flow: CNF, times: Sequence[float], names: Sequence[str]) -> Figure:
-    """The density at one time or at six; beyond two dimensions, samples in the first two."""
+    """Return a figure of p at one time or at six; beyond two dimensions, of samples."""
     rows, columns = (1, 1) if len(names) == 1 or len(times) == 1 else (2, 3)
     figure = _figure(2.5 + 3.5 * columns, 1.5 + 2.8 * rows)
     panels = figure.subplots(rows, columns, squeeze=False).ravel()
@@ -65,7 +62,7 @@ def evolution(flow: CNF, times: Sequence[float], names: Sequence[str]) -> Figure
         figure.suptitle(f"Samples: the first 2 of {len(names)} coordinates")
         view = View(flow, times, names=names)
         for ax, t in zip(panels, times, strict=True):
-            cloud(view.samples(t, 2000), ax, MODEL_COLOUR)
+            scatter(view.samples(t, 2000), ax, MODEL_COLOUR)
             label_axes(ax, names)
             title = f"t = {t:.3g}" if len(times) > 1 else ""
             ax.set(title=title, xlim=view.limits[0], ylim=view.limits[1])
@@ -77,7 +74,7 @@ def evolution(flow: CNF, times: Sequence[float], names: Sequence[str]) -> Figure
 
 
 def wave_function(flow: CNF, names: Sequence[str]) -> Figure:
-    """The root of the density; beyond two dimensions, on a slice through the first two."""
+    """Return a figure of the square root of p; beyond two dimensions, on a slice."""
     view, quantity = View(flow, [None], names=names), "wave function"
     log_prob = view.log_prob(None)
     if len(names) > 2:

@@ -1,4 +1,4 @@
-"""Tables of any width, as a grid of pairs of columns."""
+"""Plots of tables: a scatter matrix of data and samples, and a training's history."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -7,21 +7,30 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.collections import PathCollection
+from matplotlib.lines import Line2D
+from matplotlib.patches import StepPatch
 from torch import Tensor
 
 from cnf.errors import quoted
 from cnf.plots.axes import (
     DATA_COLOUR,
     MODEL_COLOUR,
+    Columns,
+    Limits,
     Panels,
+    axes_or_new,
+    column_names,
     label_axes,
     panels_or_new,
+    positions,
     view_limits,
 )
-from cnf.plots.columns import Columns, column_names, positions
-from cnf.plots.points import cloud, histogram
 
 MOST_PAIRED_COLUMNS = 6
+_MOST_POINTS = 5000
+# Positive losses that fall by more than this factor, as an equation's do, need a logarithmic axis.
+_WIDEST_LINEAR_RANGE = 30
 
 
 def pairs(
@@ -32,12 +41,18 @@ def pairs(
     names: Sequence[str] | None = None,
     ax: Axes | Panels | None = None,
 ) -> np.ndarray:
-    """Draw each pair of columns, with `data` below the diagonal and `samples` above it.
+    """Draw a scatter matrix, with `data` below the diagonal and `samples` above it.
 
-    Each is a data frame, an array or a tensor; arrays take `names`, or those of the other table.
-    `columns` defaults to the first six columns of numbers that both have. For k columns, `ax` is
-    k by k axes. The result is as large: the points of each panel, and on the diagonal the
-    histogram of the data.
+    Args:
+        data: A data frame, an array or a tensor, `(rows, columns)`.
+        samples: A second such table, whose columns are matched by name.
+        columns: The columns to show, by name or position; by default the first six columns of
+            numbers that both tables have.
+        names: The column names of an array or a tensor; by default those of the other table.
+        ax: k by k axes for k columns; by default those of a new pyplot figure.
+
+    Returns:
+        A k by k array: each panel's points, and on the diagonal the histogram of the data.
     """
     given = {"data": data} if samples is None else {"data": data, "samples": samples}
     tables = _frames(given, names)
@@ -57,14 +72,14 @@ def pairs(
         panel = panels[row, column]
         if row == column:
             outlines = [
-                histogram(values[:, row], limits[row], panel, colour, label)
+                _histogram(values[:, row], limits[row], panel, colour, label)
                 for values, colour, label in styles
             ]
             drawn[row, row] = outlines[0]
             panel.set_yticks([])
         else:
             values, colour, _ = styles[0 if row > column else -1]
-            drawn[row, column] = cloud(values[:, [column, row]], panel, colour)
+            drawn[row, column] = scatter(values[:, [column, row]], panel, colour)
             panel.set_ylim(limits[row])
         panel.set_xlim(limits[column])
         panel.tick_params(labelsize=8, labelbottom=row == count - 1, labelleft=column == 0)
@@ -72,6 +87,58 @@ def pairs(
     if samples is not None:
         panels[0, 0].legend(frameon=False, fontsize=8, handlelength=1)
     return drawn
+
+
+def training_curves(run: Any, *, by: str = "step", ax: Axes | None = None) -> list[Line2D]:
+    """Draw a run's training and validation losses.
+
+    Args:
+        run: A `cnf.Run`, whose kept weights get a ring, or a data frame like its `history`.
+        by: The column for the horizontal axis: "step" or "seconds".
+        ax: The axes to draw on, by default those of a new pyplot figure.
+
+    Returns:
+        The training line, the validation line and, for a run with kept weights, their ring.
+    """
+    history = getattr(run, "history", run)
+    if not isinstance(history, pd.DataFrame):
+        raise TypeError(f"Plot a cnf.Run or a data frame, not a {type(run).__name__}.")
+    needed = [by, "training_loss", "validation_loss"]
+    if missing := [name for name in needed if name not in history]:
+        raise ValueError(f"The history has no column {missing[0]!r}; it needs {needed}.")
+    x, training, validation = history[needed].to_numpy(float).T
+    ax = axes_or_new(ax)
+    lines = [
+        *ax.plot(x, training, ".-", color=DATA_COLOUR, label="training"),
+        *ax.plot(x, validation, ".-", color=MODEL_COLOUR, label="validation"),
+    ]
+    if (best_step := getattr(run, "metrics", {}).get("best_step")) is not None:
+        kept = history["step"].to_numpy() == best_step
+        lines += ax.plot(x[kept], validation[kept], "ko", fillstyle="none", ms=10, label="kept")
+    losses = np.concatenate([training, validation])
+    losses = losses[np.isfinite(losses)]
+    if len(losses) and 0 < _WIDEST_LINEAR_RANGE * losses.min() < losses.max():
+        ax.set_yscale("log")
+    label_axes(ax, (by, "loss"))
+    ax.legend(frameon=False)
+    return lines
+
+
+def scatter(points: np.ndarray, ax: Axes, colour: str) -> PathCollection:
+    """Draw a scatter plot of the points, or of a fixed random subset if they are many."""
+    if len(points) > _MOST_POINTS:
+        points = np.random.default_rng(0).choice(points, _MOST_POINTS, replace=False)
+    size = float(np.clip(9000 / len(points), 3, 16))
+    return ax.scatter(points[:, 0], points[:, 1], s=size, color=colour, alpha=0.5, linewidths=0)
+
+
+def _histogram(values: np.ndarray, limits: Limits, ax: Axes, colour: str, label: str) -> StepPatch:
+    """Draw a normalised histogram. Values beyond `limits` still count towards its total of one."""
+    values = values[~np.isnan(values)]
+    bins = int(np.clip(np.sqrt(len(values)), 5, 40))
+    counts, edges = np.histogram(values, bins, limits)
+    heights = counts / (max(len(values), 1) * np.diff(edges))
+    return ax.stairs(heights, edges, color=colour, label=label, linewidth=1.3)
 
 
 def _frames(given: dict[str, Any], names: Sequence[str] | None) -> list[pd.DataFrame]:

@@ -1,44 +1,57 @@
-"""A flow as a plot sees it: through one or two coordinates, over a grid."""
+"""Evaluating a flow or a run on a grid over one or two of its coordinates."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TypedDict
+from typing import Any, Protocol, TypeAlias, TypedDict, runtime_checkable
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from cnf.checks import whole_number
-from cnf.errors import quoted
+from cnf.errors import listing, quoted
 from cnf.flow.model import CNF
 from cnf.flow.results import Derivatives
-from cnf.plots.axes import Limits, view_limits
-from cnf.plots.columns import Columns, column_names, positions
-from cnf.plots.sources import Context, Fitted, flow_of, one_context
+from cnf.plots.axes import Columns, Limits, column_names, positions, view_limits
+
+Context: TypeAlias = Tensor | Sequence[float] | Mapping[str, Any] | pd.Series | pd.DataFrame | None
 
 _SAMPLES = 1000
 
 
+@runtime_checkable
+class Fitted(Protocol):
+    """A flow with named columns, such as a `cnf.Run`, which this package cannot import."""
+
+    flow: CNF
+
+    @property
+    def columns(self) -> list[str]: ...
+
+    @property
+    def context_columns(self) -> list[str]: ...
+
+    def encode(self, table: Any) -> tuple[Tensor, Tensor | None]: ...
+
+
 class ViewOptions(TypedDict, total=False):
-    """The keywords that every plot of a flow takes."""
+    """The keywords that every plot of a flow takes. `cnf.plots.density` describes them."""
 
     columns: Columns | None
-    """The one or two coordinates to show, by name or position: by default the first two."""
     names: Sequence[str] | None
-    """A name for each coordinate: by default a run's columns, or x1, x2 and so on."""
     limits: Limits | Sequence[Limits] | None
-    """(low, high), or one such pair for each shown coordinate: by default around the samples."""
     at: Sequence[float] | Tensor | None
-    """The point that a slice passes through: by default the samples' median."""
     context: Context
-    """One context; for a run, it may be the values of its context columns by name, or a row."""
     resolution: int | None
-    """Grid cells along each axis."""
 
 
 class View:
-    """Evaluates without gradients, by the flow's own solver, and gives float64 on the CPU."""
+    """A grid over the shown coordinates, and the flow's values on it, in float64 on the CPU.
+
+    The default limits cover the samples at all of `times`. The keywords are `ViewOptions`.
+    """
 
     def __init__(
         self,
@@ -62,7 +75,7 @@ class View:
         if len(self.shown) > 2:
             raise ValueError(f"A plot of a flow shows one or two columns, got {quoted(columns)}.")
         self.labels = [names[index] for index in self.shown]
-        self.context = one_context(source, context, self._like)
+        self.context = _one_context(source, context, self._like)
         self._limits, self._at = limits, at
         usual = 400 if len(self.shown) == 1 else 80
         self.size = whole_number("resolution", usual if resolution is None else resolution, least=2)
@@ -70,7 +83,7 @@ class View:
     @cached_property
     def limits(self) -> list[Limits]:
         if self._limits is None:
-            return [view_limits(values) for values in self._cloud[:, self.shown].T]
+            return [view_limits(values) for values in self._all_samples[:, self.shown].T]
         given = np.array(self._limits, dtype=float)
         fits = given.shape in ((2,), (len(self.shown), 2)) and np.isfinite(given).all()
         if not fits or not (given[..., 0] < given[..., 1]).all():
@@ -88,7 +101,7 @@ class View:
         return np.column_stack([axis.ravel() for axis in mesh])
 
     def caption(self, quantity: str) -> str:
-        """Say so when the picture is a slice, which is easily taken for a marginal."""
+        """Return a quantity's label, which marks a slice so that it is not taken for a marginal."""
         return quantity if len(self.shown) == self.dim else f"{quantity}, on a slice"
 
     @torch.no_grad()
@@ -111,7 +124,7 @@ class View:
 
     @torch.no_grad()
     def paths(self, start: int | Tensor, times: Sequence[float]) -> np.ndarray:
-        """Follow given base points, or so many drawn ones: `(paths, times, shown)`."""
+        """Return the paths of the given base points, or of so many: `(paths, times, shown)`."""
         event = self.flow.event_shape
         if not isinstance(start, Tensor):
             start = self.flow._draw(whole_number("start", start), None, self._seeded())
@@ -123,7 +136,7 @@ class View:
         return self._flat(x).reshape(len(start), len(times), self.dim)[..., self.shown]
 
     @cached_property
-    def _cloud(self) -> np.ndarray:
+    def _all_samples(self) -> np.ndarray:
         return np.concatenate([self.samples(t) for t in self._times])
 
     @cached_property
@@ -134,7 +147,7 @@ class View:
             if len(through) != self.dim:
                 raise ValueError(f"at must be one point of {self.dim} numbers, got {len(through)}.")
         elif len(self.shown) < self.dim:
-            through = np.median(self._cloud, axis=0)
+            through = np.median(self._all_samples, axis=0)
         points = np.tile(through, (len(self.grid), 1))
         points[:, self.shown] = self.grid
         return self._like.new_tensor(points).reshape(-1, *self.flow.event_shape)
@@ -148,3 +161,47 @@ class View:
 
 def _on_host(values: Tensor) -> Tensor:
     return values.detach().cpu().double()
+
+
+def flow_of(source: CNF | Fitted) -> CNF:
+    """Return a flow itself, or a run's flow."""
+    if isinstance(source, CNF):
+        return source
+    if not isinstance(source, Fitted):
+        raise TypeError(
+            f"Plot a cnf.CNF or a cnf.Run, not a {type(source).__name__}; "
+            "cnf.Run.open reads a run folder."
+        )
+    return source.flow
+
+
+def _one_context(source: CNF | Fitted, context: Context, like: Tensor) -> Tensor | None:
+    """Return the context as the flow takes it, `(features,)`."""
+    by_name = isinstance(context, Mapping | pd.Series | pd.DataFrame)
+    if not isinstance(source, CNF) and (by_name or context is None):
+        context = _encoded(source, context)
+    elif by_name:
+        raise TypeError("Only a run takes its context by name; give a flow's as a tensor.")
+    if context is None:
+        return None
+    one = torch.atleast_1d(torch.as_tensor(context, dtype=like.dtype, device=like.device))
+    if one.numel() != one.shape[-1]:
+        raise ValueError(f"A plot is of one context, got {one.shape[:-1].numel()}; choose one.")
+    return one.flatten()
+
+
+def _encoded(run: Fitted, context: Any) -> Tensor | None:
+    """Encode a run's context from the values of its context columns."""
+    if not run.context_columns:
+        if context is not None:
+            raise ValueError("The run was trained without context columns; leave context out.")
+        return None
+    given = {} if context is None else context
+    if missing := [name for name in run.context_columns if name not in given]:
+        raise ValueError(
+            f"The run is conditional on {listing(map(quoted, missing))}; "
+            f"pass context={{{quoted(missing[0])}: ...}}, or a row of the table."
+        )
+    rows = given if isinstance(given, pd.DataFrame) else pd.DataFrame([dict(given)])
+    placeholders = dict.fromkeys(run.columns, 0.0)  # `encode` takes whole rows
+    return run.encode(pd.DataFrame(dict(rows[run.context_columns]) | placeholders))[1]

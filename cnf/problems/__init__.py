@@ -1,1 +1,1 @@
-"""Built-in drifts, potentials and targets, with their answers. Training never sees those."""
+"""Built-in drifts, potentials and targets, with known answers that only the reports use."""

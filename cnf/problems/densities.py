@@ -1,8 +1,9 @@
-"""Exactly known densities, in float64 on the CPU, to hold a flow against."""
+"""Reference densities, in float64 on the CPU, and a flow's KL divergence from one."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -10,8 +11,12 @@ from scipy import sparse, special
 from scipy.integrate import solve_ivp
 from torch import Tensor
 
+from cnf.flow.model import CNF
+
 
 class Known(Protocol):
+    """A normalised density that can be evaluated and sampled."""
+
     def log_prob(self, x: Tensor) -> Tensor: ...
 
     def sample(self, n: int, generator: torch.Generator) -> Tensor: ...
@@ -19,6 +24,8 @@ class Known(Protocol):
 
 @dataclass(frozen=True)
 class Gaussian:
+    """A multivariate normal density."""
+
     mean: Tensor
     covariance: Tensor
 
@@ -43,13 +50,13 @@ class OnGrid:
     def sample(self, n: int, generator: torch.Generator) -> Tensor:
         density = np.exp(self.log_density)
         below = np.concatenate([[0], np.cumsum(density[1:] + density[:-1])])
-        shares = torch.rand(n, 1, dtype=torch.float64, generator=generator).numpy()
-        return torch.from_numpy(np.interp(shares * below[-1], below, self.points))
+        uniform = torch.rand(n, 1, dtype=torch.float64, generator=generator).numpy()
+        return torch.from_numpy(np.interp(uniform * below[-1], below, self.points))
 
 
 @dataclass(frozen=True)
 class Product:
-    """The first coordinate follows `first`, and the others follow `rest` independently."""
+    """The product of a density of the first coordinate and a Gaussian of the others."""
 
     first: OnGrid
     rest: Gaussian
@@ -67,9 +74,10 @@ def diffuse_on_grid(
     t: float | None,
     points: np.ndarray,
 ) -> OnGrid:
-    """Solve the equation with drift -energy' from a standard normal; to equilibrium if t is None.
+    """Solve the Fokker-Planck equation with drift -energy' in one dimension, by finite volumes.
 
-    Scharfetter-Gummel fluxes between the cells keep the mass and the equilibrium exact.
+    It runs from a standard normal to time t, or to equilibrium if t is None. Scharfetter-Gummel
+    fluxes between the cells keep the mass and the equilibrium exact.
     """
     spacing = points[1] - points[0]
     log_density = -energy(points) / diffusion
@@ -83,3 +91,30 @@ def diffuse_on_grid(
         density = solve_ivp(lambda _, p: change @ p, (0, t), start, **options).y[:, 0]
         log_density = np.log(density.clip(1e-300))
     return OnGrid(points, log_density - special.logsumexp(log_density) - np.log(spacing))
+
+
+class Estimate(NamedTuple):
+    """A Monte Carlo mean with its standard error."""
+
+    mean: float
+    standard_error: float
+
+    @classmethod
+    def of(cls, values: Tensor) -> "Estimate":
+        return cls(
+            float(values.double().mean()), float(values.double().std()) / math.sqrt(len(values))
+        )
+
+
+@torch.no_grad()
+def kl_divergence(known: Known, flow: CNF, n: int, generator: torch.Generator) -> Estimate:
+    """Estimate KL(known || flow) from n points, for a float64 flow and a generator on the CPU.
+
+    With r = flow / known, it is the mean under the known density of r - 1 - log r, which is never
+    negative and has little variance when they are close. Half of the points come from the flow, so
+    that mass which it puts where the known density has none is seen too.
+    """
+    x = torch.cat([known.sample(n // 2, generator), flow.sample(n // 2, generator=generator)])
+    log_ratio = flow.log_prob(x) - known.log_prob(x)
+    # (r - 1 - log r) * 2 / (1 + r), in a form that cannot overflow.
+    return Estimate.of(2 * (torch.tanh(log_ratio / 2) - log_ratio * torch.sigmoid(-log_ratio)))

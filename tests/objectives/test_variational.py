@@ -5,7 +5,7 @@ import torch
 from torch import distributions as D
 
 import cnf
-from cnf.problems.potentials import Harmonic, Hooke
+from cnf.problems.catalog import Harmonic, Hooke
 from tests.flows import FIXED, TIGHT, Scaling, points, zero_field
 from tests.oracle import assert_close
 

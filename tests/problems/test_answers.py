@@ -8,11 +8,8 @@ import torch
 from scipy.linalg import eigh_tridiagonal
 
 import cnf
-from cnf.problems.densities import Gaussian, diffuse_on_grid
-from cnf.problems.distance import kl_divergence
-from cnf.problems.drifts import DoubleWell, OrnsteinUhlenbeck
-from cnf.problems.potentials import Harmonic, Quartic
-from cnf.problems.targets import GaussianMixture
+from cnf.problems.catalog import DoubleWell, GaussianMixture, Harmonic, OrnsteinUhlenbeck, Quartic
+from cnf.problems.densities import Gaussian, diffuse_on_grid, kl_divergence
 from tests.flows import TIGHT, Scaling, points
 
 DIFFUSION = torch.tensor([0.25, 0.4], dtype=torch.float64).diag()
