@@ -12,7 +12,7 @@ from cnf.experiment.checkpoints import State
 from cnf.experiment.optimizers import Optimizer
 from cnf.flow.model import CNF
 from cnf.objectives.base import Objective
-from cnf.objectives.team import PeerError, Team
+from cnf.objectives.distributed import PeerError, ProcessGroup
 from solvers import AdjointError, SolverError
 
 _GRADIENT_NORM_LIMIT = 10.0
@@ -29,7 +29,7 @@ class Descent:
         objective: Objective,
         optimizer: Optimizer,
         generator: torch.Generator,
-        team: Team,
+        team: ProcessGroup,
     ) -> None:
         self.flow, self.objective, self.team = flow, objective, team
         self.weights = optimizer.weights

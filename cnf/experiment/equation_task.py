@@ -18,8 +18,7 @@ from cnf.experiment.run import Run
 from cnf.experiment.user_code import blaming, try_out
 from cnf.flow.model import CNF
 from cnf.flow.transforms import ColumnTransform
-from cnf.objectives.base import Objective
-from cnf.objectives.sampled import Annealed, Evolution, GroundState
+from cnf.objectives.base import EquationObjective, Objective
 
 _TRIAL_POINTS = 67  # Unlike any dimension of interest, so that swapped axes show.
 
@@ -43,17 +42,17 @@ class EquationTask:
         self._measure: Callable[[CNF, int, int], dict[str, Any]]
         if given.kind == "fokker_planck":
             equation = physics.fokker_planck(given, dim)
-            self.objective = Evolution(*sizes, equation)
+            self.objective = EquationObjective(equation, *sizes)
             usual_start = config.model.base.kind == "normal" or given.stationary
             solvable = usual_start and not self.transform.bounded
             self._measure = partial(solution.of_fokker_planck, equation, solvable)
         elif given.kind == "ground_state":
             atom = physics.schrodinger(given, dim)
-            self.objective = GroundState(*sizes, atom)
+            self.objective = EquationObjective(atom, *sizes)
             self._measure = partial(solution.of_ground_state, atom, not self.transform.bounded)
         else:
             fit = physics.reverse_kl(given, dim)
-            self.objective = Annealed(*sizes, fit, given.annealing)
+            self.objective = EquationObjective(fit, *sizes, given.annealing)
             self._measure = partial(solution.of_reverse_kl, fit, not self.transform.bounded)
 
     def prepare(self, flow: CNF) -> None:
@@ -83,8 +82,8 @@ class EquationTask:
         flow = run._model.flow()
         flow.transform = flow.transform if self.transform.bounded else None
         # Local energies take the kernel that training compiled.
-        flow.compiled = self._config.train.compile is True and isinstance(
-            self.objective, GroundState
+        flow.compiled = (
+            self._config.train.compile is True and self._config.objective.kind == "ground_state"
         )
         with torch.no_grad():
             return {

@@ -194,7 +194,7 @@ class Trainer:
         Once that has taken hold, it outruns any added steps, so training also goes back to the
         best weights and goes on more gently.
         """
-        gap = (verdict.solver_gap or 0.0) / self.objective.nat(verdict.loss)
+        gap = (verdict.solver_gap or 0.0) / self.objective.loss_scale(verdict.loss)
         if not (self._add_solver_steps and gap > TOLERABLE_SOLVER_GAP):
             return
         runaway = gap > _RUNAWAY_GAP and self.validator.best_step < self.step
@@ -222,7 +222,7 @@ class Trainer:
         self.schedule.validated_share, loss = spent, self.validator.best_loss
         while self._add_solver_steps and self.objective.solves:
             gap = processes.from_leader(self.team, lambda: self.validator.solver_gap(loss)) or 0.0
-            if gap <= TOLERABLE_SOLVER_GAP * self.objective.nat(loss):
+            if gap <= TOLERABLE_SOLVER_GAP * self.objective.loss_scale(loss):
                 break
             if not self._refine_solver(1.25):
                 break
@@ -232,7 +232,7 @@ class Trainer:
         schedule, patience = self.schedule, self._config.patience
         if schedule.warming_up or self.stalled or schedule.progress < self._stalls_count_from:
             return
-        schedule.count_stall(verdict.loss, self.objective.nat(verdict.loss))
+        schedule.count_stall(verdict.loss, self.objective.loss_scale(verdict.loss))
         if patience is not None and schedule.stalls >= patience:
             self.validator.restore_best()
             schedule.begin_anneal(self.step, self.validator.best_step)

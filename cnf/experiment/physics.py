@@ -13,7 +13,6 @@ from cnf.experiment.user_code import resolve
 from cnf.objectives.base import Objective
 from cnf.objectives.fokker_planck import FokkerPlanck
 from cnf.objectives.reverse_kl import ReverseKL
-from cnf.objectives.sampled import Annealed, Evolution, GroundState
 from cnf.objectives.schrodinger import Schrodinger
 from cnf.problems.catalog import (
     DoubleWell,
@@ -66,15 +65,16 @@ def functions(
     """Yield an objective's functions, each with its key, trial arguments and allowed shapes."""
     n, dim = x.shape
     scalars: list[tuple[int, ...]] = [(n,), (n, 1)]
-    if isinstance(objective, Evolution):
-        yield "drift", objective.equation.drift, [t, x], [(n, dim)]
-        if callable(diffusion := objective.equation.diffusion):
+    equation = getattr(objective, "equation", None)
+    if isinstance(equation, FokkerPlanck):
+        yield "drift", equation.drift, [t, x], [(n, dim)]
+        if callable(diffusion := equation.diffusion):
             shapes = [*scalars, (n, dim), (n, dim, dim), (), (1,), (dim,), (dim, dim)]
             yield "diffusion", diffusion, [t, x], shapes
-    elif isinstance(objective, GroundState):
-        yield "potential", objective.atom.potential, [x], scalars
-    elif isinstance(objective, Annealed):
-        yield "target", objective.fit.target, [x], scalars
+    elif isinstance(equation, Schrodinger):
+        yield "potential", equation.potential, [x], scalars
+    elif isinstance(equation, ReverseKL):
+        yield "target", equation.target, [x], scalars
 
 
 def _drift(config: DriftConfig, dim: int) -> Any:

@@ -23,7 +23,7 @@ from cnf.experiment.table_task import TableTask
 from cnf.experiment.task import Task
 from cnf.experiment.validation import Validator
 from cnf.flow.model import CNF
-from cnf.objectives.team import Team
+from cnf.objectives.distributed import ProcessGroup
 
 _OPTIMIZERS: dict[str, type[Optimizer]] = {"adam": Adam, "soap": Soap}
 
@@ -40,7 +40,9 @@ class Job:
         return Run.open(folder, self.config.device, base=self.model.own_base)
 
 
-def prepare(config: Config, budget: Budget, team: Team, folder: Path, saved: State | None) -> Job:
+def prepare(
+    config: Config, budget: Budget, team: ProcessGroup, folder: Path, saved: State | None
+) -> Job:
     """Fill in what `config` leaves open, and refuse a checkpoint that was made with another."""
     task: Task = EquationTask(config) if config.data is None else TableTask(config, config.data)
     if isinstance(task, TableTask):
@@ -67,7 +69,9 @@ def prepare(config: Config, budget: Budget, team: Team, folder: Path, saved: Sta
     return Job(config, task, model, trainer, given)
 
 
-def _build_trainer(config: Config, task: Task, model: Model, budget: Budget, team: Team) -> Trainer:
+def _build_trainer(
+    config: Config, task: Task, model: Model, budget: Budget, team: ProcessGroup
+) -> Trainer:
     dtype, objective = getattr(torch, config.dtype), task.objective
     flow = CNF(
         list(model.weights.blocks),

@@ -16,7 +16,7 @@ from cnf.experiment import folder as layout
 from cnf.experiment import roll_call
 from cnf.experiment.building import find_device
 from cnf.experiment.run import Run
-from cnf.objectives.team import ALONE, Team
+from cnf.objectives.distributed import SINGLE_PROCESS, ProcessGroup
 
 _Result = TypeVar("_Result")
 _Parcel = tuple[Path, dict[str, Any], dict[str, bytes]]
@@ -26,7 +26,7 @@ _PATIENCE = timedelta(hours=2)
 _NEEDED_TO_OPEN = (layout.MANIFEST, layout.WEIGHTS, layout.CONFIG, layout.METRICS, layout.LOG)
 
 
-def join(device_name: str, request: str | None = None) -> tuple[Team, torch.device]:
+def join(device_name: str, request: str | None = None) -> tuple[ProcessGroup, torch.device]:
     """Return the team that this process is in, and its own device.
 
     A process group that the user has started is used as it is. With a `request`, the process goes
@@ -36,14 +36,14 @@ def join(device_name: str, request: str | None = None) -> tuple[Team, torch.devi
     started = distributed.is_available() and distributed.is_initialized()
     launched = {"RANK", "MASTER_ADDR"} <= os.environ.keys() and os.getenv("WORLD_SIZE", "1") != "1"
     if not (started or launched):
-        return ALONE, device
+        return SINGLE_PROCESS, device
     if request is not None and not roll_call.all_answer(request):
         notify(
             f"Not every process asked for this training within {roll_call.SECONDS:.0f} s, so this "
             "one trains alone; to share it, give all the same config and folder, and call "
             "torch.distributed.barrier() first."
         )
-        return ALONE, device
+        return SINGLE_PROCESS, device
     if device.type == "cuda":
         if device.index is None:
             device = find_device(f"cuda:{os.getenv('LOCAL_RANK', torch.cuda.current_device())}")
@@ -53,10 +53,10 @@ def join(device_name: str, request: str | None = None) -> tuple[Team, torch.devi
             "nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE
         )
         atexit.register(_leave)  # and not sooner, since a script may train again
-    return Team(distributed.get_rank(), distributed.get_world_size()), device
+    return ProcessGroup(distributed.get_rank(), distributed.get_world_size()), device
 
 
-def from_leader(team: Team, decide: Callable[[], _Result]) -> _Result:
+def from_leader(team: ProcessGroup, decide: Callable[[], _Result]) -> _Result:
     """Call `decide` in the first process alone, and give all of them its result or its failure."""
     if team.size == 1:
         return decide()
@@ -75,18 +75,18 @@ def from_leader(team: Team, decide: Callable[[], _Result]) -> _Result:
     return outcome[0]
 
 
-def add_up(team: Team, tensors: Sequence[Tensor]) -> None:
+def add_up(team: ProcessGroup, tensors: Sequence[Tensor]) -> None:
     """Replace each tensor by its sum over the processes, in one message."""
     if team.size > 1:
         _in_one_message(tensors, distributed.all_reduce)
 
 
-def copy_from_leader(team: Team, tensors: Sequence[Tensor]) -> None:
+def copy_from_leader(team: ProcessGroup, tensors: Sequence[Tensor]) -> None:
     if team.size > 1:
         _in_one_message(tensors, lambda flat: distributed.broadcast(flat, src=0))
 
 
-def agree(team: Team, spent: float, stop: bool, device: torch.device) -> tuple[float, bool]:
+def agree(team: ProcessGroup, spent: float, stop: bool, device: torch.device) -> tuple[float, bool]:
     """Return the share of the budget by the leader's clock, and whether anyone must stop."""
     if team.size == 1:
         return spent, stop
@@ -96,7 +96,7 @@ def agree(team: Team, spent: float, stop: bool, device: torch.device) -> tuple[f
     return spent, stops > 0
 
 
-def send_run(team: Team, conclude: Callable[[], Run]) -> Run:
+def send_run(team: ProcessGroup, conclude: Callable[[], Run]) -> Run:
     """Make the run, and give the other processes its files, since they may not see the folder."""
     made: list[Run] = []
 
@@ -111,7 +111,7 @@ def send_run(team: Team, conclude: Callable[[], Run]) -> Run:
     return made[0]
 
 
-def receive_run(team: Team, open_run: Callable[[Path], Run]) -> Run:
+def receive_run(team: ProcessGroup, open_run: Callable[[Path], Run]) -> Run:
     parcel: _Parcel = from_leader(team, lambda: (Path(), {}, {}))
     with tempfile.TemporaryDirectory() as scratch:
         for name, content in parcel[2].items():

@@ -20,7 +20,7 @@ from cnf.flow.transforms import ColumnTransform
 from cnf.objectives.base import Objective
 from cnf.objectives.flow_matching import FlowMatching
 from cnf.objectives.likelihood import Likelihood
-from cnf.objectives.rows import Rows
+from cnf.objectives.minibatches import Rows
 
 _OBJECTIVES = {"likelihood": Likelihood, "flow_matching": FlowMatching}
 _MOST_VALIDATION_ROWS = 2048

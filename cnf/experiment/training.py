@@ -24,7 +24,7 @@ from cnf.experiment.progress import progress_bar
 from cnf.experiment.recipe import request_of
 from cnf.experiment.run import Run
 from cnf.experiment.signals import StopRequest
-from cnf.objectives.team import Team
+from cnf.objectives.distributed import ProcessGroup
 
 
 def train(
@@ -86,7 +86,7 @@ def run_training(
             stop.honour(interrupt)
 
 
-def _lead(job: Job, team: Team, stop: StopRequest, destination: Destination) -> Run:
+def _lead(job: Job, team: ProcessGroup, stop: StopRequest, destination: Destination) -> Run:
     """Train as the only process, or as the first, which does all the writing."""
     trainer = job.trainer
     records = Records(destination, job.config.train, job.recipe, trainer.step)
@@ -107,7 +107,7 @@ def _lead(job: Job, team: Team, stop: StopRequest, destination: Destination) -> 
         return processes.send_run(team, conclude)
 
 
-def _follow(job: Job, team: Team, stop: StopRequest) -> Run:
+def _follow(job: Job, team: ProcessGroup, stop: StopRequest) -> Run:
     """Train as one of the other processes, and get the run from the first."""
     try:
         with stop:
@@ -187,7 +187,7 @@ def _notify_of_doubts(trainer: Trainer) -> None:
     best_step = trainer.validator.best_step
     ends = (best_step, trainer.step)
     gap = max(row["solver_gap"] or 0.0 for row in trainer.log if row["step"] in ends)
-    if gap > 2 * TOLERABLE_SOLVER_GAP * trainer.objective.nat(trainer.validator.best_loss):
+    if gap > 2 * TOLERABLE_SOLVER_GAP * trainer.objective.loss_scale(trainer.validator.best_loss):
         notify(
             f"The training solver's loss is {gap:.2g} from the converged one, so the flow may have "
             "learnt the solver's error; raise solver.steps, or tighten solver.rtol and solver.atol."

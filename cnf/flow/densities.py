@@ -116,6 +116,15 @@ class Densities:
         velocity = velocity if self.space is None else self.space.push(y, velocity)
         return (_masked(velocity, outside, 0.0),)
 
+    def velocity_and_divergence(self, query: Query) -> State:
+        y, _, outside = self._to_flow(query.x)
+        velocity, divergence = self.integrator.evaluate(Density, y, query)
+        if self.space is not None:
+            velocity, frame = self.space.push(y, velocity), Frame("none")
+            log_det = self.space.to_flow(Jet(query.x, velocity[None], None, frame))[1]
+            divergence = divergence + as_jet(log_det, frame, 1).first[0]
+        return _masked(velocity, outside, 0.0), _masked(divergence, outside, 0.0)
+
     def _to_flow(self, x: Value) -> tuple[Value, Value | None, Tensor | None]:
         return (x, None, None) if self.space is None else self.space.to_flow(x)
 

@@ -84,7 +84,7 @@ class Integrator:
         stepper = replace(self, solver=replace(self.solver, steps=steps))
         state, saved = _swap_rows(state), []
         # One read here spares each solve a check of its times, and each stage a product.
-        rows: Any = knots.tolist() if can_read(knots) else knots
+        rows: Any = knots.tolist() if can_read(knots) and not knots.requires_grad else knots
         for (block, start, stop), times in zip(self._spans(self.t1), rows, strict=True):
             tensors = block.tensors(query.context)
             for t0, t1 in pairwise([start, *times]):

@@ -25,7 +25,7 @@ from cnf.flow.distribution import FlowDistribution
 from cnf.flow.estimators import Estimator
 from cnf.flow.placement import moved, picklable, tensors_in
 from cnf.flow.query import Query, checked_context, checked_times
-from cnf.flow.results import Derivatives, TrainingPass, Transport
+from cnf.flow.results import Derivatives, DirectionalDerivatives, TrainingPass, Transport
 from cnf.flow.systems import State
 from solvers import Solver
 from solvers.methods.runge_kutta import TABLEAUS
@@ -243,6 +243,35 @@ class CNF(MovableModule):
         seed = Jet(query.x, first, None, Frame("sum"))
         return query.scalars(Call(self, query, divergence=True).jets(seed, unit=False)[2])
 
+    @_in_any_mode
+    def directional_derivatives(
+        self,
+        x: Tensor,
+        directions: Tensor | None = None,
+        *,
+        curvature: Curvature = "sum",
+        t: Time = None,
+        context: Tensor | None = None,
+    ) -> DirectionalDerivatives:
+        """Return log p with its first and second derivatives along directions, from one solve."""
+        query = self._query(x, t, context)
+        if directions is None:
+            log_prob, *rows, rate = self._along_axes(query, curvature, rate=True)
+            log_prob_dt = query.scalars(rate)
+        else:
+            first = query.vectors("directions", directions, [self.event_shape, tuple(x.shape)])
+            seed = Jet(query.x, first, None, Frame(curvature))
+            log_prob, *rows = Call(self, query, divergence=True).jets(seed, unit=False)
+            log_prob_dt = None
+        first, second = (row.reshape(*query.lead, row.shape[1]) for row in rows)
+        return DirectionalDerivatives(query.scalars(log_prob), first, second, log_prob_dt)
+
+    def base_samples(
+        self, n: int, *, context: Tensor | None = None, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """Return samples of the base, differentiable in its parameters."""
+        return self._draw(n, context, generator)
+
     def sample(
         self,
         n: int,
@@ -295,11 +324,11 @@ class CNF(MovableModule):
         The score's cost has no factor `dim`. The Hessian is `(times, ..., dim, dim)`.
         """
         query = self._query(z, None, context)
-        saved, dim = checked_times(times, self.t1, query.x), query.x.shape[1]
+        saved, dim = checked_times(times, self.t1, len(self.blocks), query.x), query.x.shape[1]
         x, log_prob, score, *second = Call(self, query, divergence=True).transport(saved, hessian)
 
         def time_first(part: Tensor, *shape: int) -> Tensor:
-            return part.transpose(0, 1).reshape((len(saved), *query.lead, *shape))
+            return part.transpose(0, 1).reshape((part.shape[1], *query.lead, *shape))
 
         return Transport(
             time_first(x, *query.event),
@@ -319,6 +348,17 @@ class CNF(MovableModule):
     def velocity(self, x: Tensor, *, t: Time = None, context: Tensor | None = None) -> Tensor:
         """Return dx/dt in the data's space."""
         return self._map("velocity", x, t, context)
+
+    @_in_any_mode
+    def velocity_and_divergence(
+        self, x: Tensor, *, t: Time = None, context: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return dx/dt in the data's space, and its exact divergence there."""
+        query = self._query(x, t, context)
+        velocity, divergence = Call(self, query, divergence=True).run(
+            lambda densities, chunk, _: densities.velocity_and_divergence(chunk)
+        )
+        return query.points(velocity), query.scalars(divergence)
 
     def distribution(self, context: Tensor | None = None, t: Time = None) -> Distribution:
         """Return the density as a torch distribution, which shares the flow's parameters."""

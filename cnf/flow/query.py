@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from numbers import Real
 
 import torch
@@ -108,8 +109,12 @@ def checked_context(context: Tensor, like: Tensor) -> Tensor:
     return context
 
 
-def checked_times(times: Sequence[float] | Tensor, t1: float, like: Tensor) -> list[float] | Tensor:
-    """Return times to save at: as numbers, unless they are differentiated or cannot be read."""
+def checked_times(
+    times: Sequence[float] | Tensor, t1: float, blocks: int, like: Tensor
+) -> list[float] | Tensor:
+    """Return times to save at: as numbers, unless they are a matrix, differentiated or unread."""
+    if isinstance(times, Tensor) and times.ndim == 2:
+        return _checked_rows_of_times(times, t1, blocks, like)
     if not isinstance(times, Sized) or getattr(times, "ndim", 1) != 1 or not len(times):
         raise ValueError(
             f"times must be a sequence or a vector of at least one time, got {times!r}."
@@ -120,6 +125,23 @@ def checked_times(times: Sequence[float] | Tensor, t1: float, like: Tensor) -> l
     if vector.requires_grad or not can_read(vector):
         return vector
     return [min(t, t1) for t in vector.tolist()]
+
+
+def _checked_rows_of_times(times: Tensor, t1: float, blocks: int, like: Tensor) -> Tensor:
+    sound = len(times) == blocks and times.numel() > 0
+    if sound and can_read(times):
+        slack = 1e-6 * t1  # A time may have been rounded across the end of its block.
+        sound = all(
+            earlier <= later + slack
+            for index, row in enumerate(times.tolist())
+            for earlier, later in pairwise([t1 * index / blocks, *row, t1 * (index + 1) / blocks])
+        )
+    if not sound:
+        raise ValueError(
+            f"A matrix of times must have one row for each of the flow's {blocks} blocks, which "
+            f"rises within that block's span, got {times!r}."
+        )
+    return non_inference(times).to(device=like.device, dtype=like.dtype)
 
 
 def _checked_time(t: float | Tensor, t1: float, x: Tensor) -> float | Tensor:

@@ -30,6 +30,15 @@ class Derivatives(NamedTuple):
         return self.prob * (self.log_prob_laplacian + squared_score)
 
 
+class DirectionalDerivatives(NamedTuple):
+    """Log p with its first and second derivatives along some directions."""
+
+    log_prob: Tensor
+    first: Tensor
+    second: Tensor
+    log_prob_dt: Tensor | None
+
+
 class TrainingPass(NamedTuple):
     """Each sample's log-density, and the integrals of |f|^2 and of Df's squared Frobenius norm."""
 

@@ -83,7 +83,10 @@ def transport(
         start = (z, log_prob, score)
     system = partial(HessianTransport, frame=frame) if hessian else ScoreTransport
     integrator = densities.integrator
-    follow: Callable = integrator.walk if getattr(times, "ndim", 1) == 2 else integrator.path
+    follow: Callable = integrator.path
+    if isinstance(times, Tensor) and times.ndim == 2:
+        fixed = integrator.solver.steps is not None
+        follow, times = (integrator.walk, times) if fixed else (follow, times.flatten())
     saved = [part.transpose(0, 1) for part in follow(system, start, query, times)]
     if densities.space is None:
         return tuple(saved)

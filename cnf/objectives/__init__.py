@@ -1,1 +1,1 @@
-"""What training minimises. Each objective follows `cnf.objectives.base.Objective`."""
+"""The losses that training minimises, written on a flow's public methods alone."""

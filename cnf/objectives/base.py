@@ -1,22 +1,27 @@
-"""What the training loop needs from an objective."""
+"""The interface between a loss and the training loop, and its form for losses without data."""
 
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from cnf.checks import whole_number
 from cnf.flow.model import CNF
-from cnf.objectives.team import ALONE, Team
+from cnf.objectives.distributed import SINGLE_PROCESS, ProcessGroup
+
+_VALIDATION_SAMPLES = 256
 
 
 class Objective(Protocol):
-    """A loss to descend and a yardstick for choosing weights. It owns its data, if it has any."""
+    """A training loss with a validation loss. It owns its data, if it has any."""
 
     margin: float
     """By how many standard errors later weights may validate worse than the best, and be kept."""
 
     warm_up: float
-    """The share of the training in which `loss` is a cheaper stand-in for the real one.
+    """The fraction of the training in which `loss` is a cheaper stand-in for the real one.
 
     Neither stalls nor the solver's drift are judged in it, and the optimiser starts anew after it.
     """
@@ -25,12 +30,16 @@ class Objective(Protocol):
     """Whether the real loss goes through the flow's solver, and so can learn that one's error."""
 
     def loss(
-        self, flow: CNF, generator: torch.Generator, spent: float, team: Team = ALONE
+        self,
+        flow: CNF,
+        generator: torch.Generator,
+        progress: float,
+        group: ProcessGroup = SINGLE_PROCESS,
     ) -> Tensor:
-        """Return this process's part of one fresh batch's loss. The team's parts add up to it.
+        """Return this process's part of one fresh batch's loss. The group's parts add up to it.
 
         Every random draw comes from `generator`, and is made for the whole batch before
-        `team.share` cuts it. `spent` is the share of the training that is over.
+        `group.share` cuts it. `progress` is the fraction of the training that is over.
         """
 
     def validation_losses(self, flow: CNF) -> Tensor:
@@ -39,10 +48,100 @@ class Objective(Protocol):
         The points are the same at every call, so that weights and solvers can be compared.
         """
 
-    def nat(self, loss: float) -> float:
+    def loss_scale(self, loss: float) -> float:
         """Return the change in this loss that matters as much as one nat of log-likelihood."""
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return whatever the next batches depend on, other than the generator."""
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None: ...
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        """Continue from what `state_dict` returned."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A batch of a flow's own samples, of which each process of a group follows its share."""
+
+    size: int
+    generator: torch.Generator | None
+    group: ProcessGroup = SINGLE_PROCESS
+    beta: float = 1.0
+    """The inverse temperature, for a loss that can be annealed."""
+
+    def __post_init__(self) -> None:
+        whole_number("n", self.size)
+
+    def base_points(self, flow: CNF) -> Tensor:
+        """Draw the whole batch from the flow's base, and return this process's share."""
+        return self.group.share(flow.base_samples(self.size, generator=self.generator))
+
+    def points(self, flow: CNF) -> Tensor:
+        """Return this process's samples at the flow's end, without gradients."""
+        with torch.no_grad():
+            return flow.from_base(self.base_points(flow))
+
+    def score_function_surrogate(self, costs: Tensor, log_prob: Tensor) -> Tensor:
+        """Return the score-function (REINFORCE) surrogate, with a leave-one-out baseline.
+
+        Its value is zero, and its mean gradient is the covariance of the costs with log p's
+        gradient, which has no variance where the costs are equal. The samples must be detached.
+        """
+        n, costs = whole_number("n", self.size, least=2), costs.detach()
+        return (costs - self.group.mean(costs)) * (n / (n - 1)) * (log_prob - log_prob.detach())
+
+
+class Equation(ABC):
+    """A loss on a flow's own samples. `EquationObjective` trains on it through these methods."""
+
+    @abstractmethod
+    def _losses(self, flow: CNF, batch: Batch) -> Tensor:
+        """Return the loss of each of this process's samples."""
+
+    @abstractmethod
+    def _validation_losses(self, flow: CNF, n: int, generator: torch.Generator) -> Tensor:
+        """Return the validation loss of each of n fresh samples."""
+
+    def _loss_scale(self, loss: float) -> float:
+        """Return `Objective.loss_scale`."""
+        return 1.0
+
+
+@dataclass
+class EquationObjective:
+    """The `Objective` of an equation: fresh samples for each step, and fixed ones to validate."""
+
+    equation: Equation
+    batch_size: int
+    seed: int
+    """The seed of the validation samples."""
+    annealing: float = 0.0
+    """The fraction of the training over which `Batch.beta` rises from 0 to 1."""
+
+    # Fresh samples cannot be overfitted, so later weights lose only if they are clearly worse.
+    margin = 3.0
+    warm_up = 0.0
+    solves = True
+
+    def loss(
+        self,
+        flow: CNF,
+        generator: torch.Generator,
+        progress: float,
+        group: ProcessGroup = SINGLE_PROCESS,
+    ) -> Tensor:
+        beta = (progress / self.annealing) ** 2 if progress < self.annealing else 1.0
+        batch = Batch(self.batch_size, generator, group, beta)
+        return self.equation._losses(flow, batch).sum() / batch.size
+
+    def validation_losses(self, flow: CNF) -> Tensor:
+        generator = torch.Generator(next(flow.parameters()).device).manual_seed(self.seed)
+        return self.equation._validation_losses(flow, _VALIDATION_SAMPLES, generator)
+
+    def loss_scale(self, loss: float) -> float:
+        return self.equation._loss_scale(loss)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        return  # The generator alone decides the batches.

@@ -17,7 +17,7 @@ DiffusionLike = float | Sequence[Any] | Tensor | Callable[[Tensor, Tensor], Tens
 
 
 class Diffusion(NamedTuple):
-    """D at some points, with u_i = sum over j of dD_ij/dx_j and its divergence.
+    """The diffusion D at some points, with u_i = sum over j of dD_ij/dx_j and its divergence.
 
     `values` is `(rows, 1)` for a multiple of the identity, `(rows, dim)` for a diagonal and
     `(rows, dim, dim)` for a matrix, where `rows` is 1 if all points share it.

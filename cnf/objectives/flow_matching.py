@@ -12,20 +12,20 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from cnf.flow.bases import base_sample
 from cnf.flow.model import CNF
-from cnf.objectives.rows import Redraw, RowObjective, Rows
-from cnf.objectives.team import ALONE, Team
+from cnf.objectives.distributed import SINGLE_PROCESS, ProcessGroup
+from cnf.objectives.minibatches import Redraw, RowObjective, Rows
 
 _MOST_PAIRED = 256  # An assignment costs the cube of its size, so larger batches go in parts.
 
 
 class FlowMatching(RowObjective):
-    """The mean of |t1 f(s t1, y(s)) - y'(s)|^2, for uniform s and paths y from z to a row x.
+    """The conditional flow matching loss: the mean of |t1 f(s t1, y(s)) - y'(s)|^2.
 
-    Its minimiser carries the base, whence z comes, to the density of the rows. Paired ends are
-    joined by a straight line. Independent ones are joined by cos(pi s / 2) z + sin(pi s / 2) x,
-    which keeps their spread, so that the field has only the difference in shape to learn.
+    Here s is uniform, and y is a path from a base sample z to a row x. Ends that `pairing` matches
+    by `"optimal_transport"` are joined by a straight line. `"independent"` ones are joined by
+    cos(pi s / 2) z + sin(pi s / 2) x, which keeps their spread, so that the field has only the
+    difference in shape to learn.
     """
 
     warm_up = 0.0
@@ -44,26 +44,30 @@ class FlowMatching(RowObjective):
         self.pairing = pairing
 
     def loss(
-        self, flow: CNF, generator: torch.Generator, spent: float, team: Team = ALONE
+        self,
+        flow: CNF,
+        generator: torch.Generator,
+        progress: float,
+        group: ProcessGroup = SINGLE_PROCESS,
     ) -> Tensor:
-        return matching_loss(flow, self.batch(generator), self.pairing, generator, team)
+        return matching_loss(flow, self.batch(generator), self.pairing, generator, group)
 
 
 def matching_loss(
-    flow: CNF, batch: Rows, pairing: str, generator: torch.Generator, team: Team
+    flow: CNF, batch: Rows, pairing: str, generator: torch.Generator, group: ProcessGroup
 ) -> Tensor:
     """Return this process's part of a whole batch's mean loss, for a flow without a transform."""
     x, context, _ = batch
     with torch.no_grad():
-        z = base_sample(flow.base, (len(x),), flow.event_shape, x, generator)
+        z = flow.base_samples(len(x), generator=generator)
     if pairing == "optimal_transport":
         z = z[nearest_pairing(x, z, context)]
-    progress = x.new_empty(len(x)).uniform_(generator=generator)
-    own = team.rows(len(x))
+    s = x.new_empty(len(x)).uniform_(generator=generator)
+    own = group.rows(len(x))
     path = _line if pairing == "optimal_transport" else _arc
-    point, tangent = path(z[own], x[own], progress[own, None])
+    point, tangent = path(z[own], x[own], s[own, None])
     velocity = flow.velocity(
-        point, t=progress[own] * flow.t1, context=None if context is None else context[own]
+        point, t=s[own] * flow.t1, context=None if context is None else context[own]
     )
     return (flow.t1 * velocity - tangent).square().sum() / len(x)
 
@@ -80,8 +84,8 @@ def nearest_pairing(x: Tensor, z: Tensor, context: Tensor | None) -> Tensor:
     else:
         labels = np.unique(context.cpu().numpy(), axis=0, return_inverse=True)[1].ravel()
     for label in np.flatnonzero(np.bincount(labels) > 1):
-        group = np.flatnonzero(labels == label)
-        for part in np.array_split(group, -(-len(group) // _MOST_PAIRED)):
+        members = np.flatnonzero(labels == label)
+        for part in np.array_split(members, -(-len(members) // _MOST_PAIRED)):
             order[part] = part[linear_sum_assignment(rows[part] @ starts[part].T, maximize=True)[1]]
     return torch.from_numpy(order).to(x.device)
 

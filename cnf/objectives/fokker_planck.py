@@ -11,49 +11,70 @@ from cnf.calculus.directions import as_jet, axes
 from cnf.calculus.jet import Frame, Jet, Value
 from cnf.calculus.propagation import propagate
 from cnf.checks import shaped, weight, whole_number
-from cnf.flow import local
+from cnf.flow.estimators import Hutchinson
 from cnf.flow.model import CNF
-from cnf.flow.query import Query
-from cnf.objectives.batch import Batch
+from cnf.objectives.base import Batch, Equation
 from cnf.objectives.diffusion import Diffusion, DiffusionLike, checked_diffusion, diffusion_at
 
 # Up to this dimension, carrying Hessians along is cheaper than a solve from each saved point.
 _MOST_CARRIED_DIMENSIONS = 8
 
 
+class _Points(NamedTuple):
+    """Points `(batch, *event)`, at one time or at times `(batch,)`."""
+
+    x: Tensor
+    t: float | Tensor
+
+
+class _Samples(NamedTuple):
+    """A flow's own points, with the score `(batch, dim)` and perhaps the Hessian of log p."""
+
+    points: _Points
+    score: Tensor
+    hessian: Tensor | None
+
+
 class _Coefficients(NamedTuple):
+    """The equation's b, div b and D at some points."""
+
     drift: Tensor
     drift_divergence: Tensor | float
     diffusion: Diffusion
 
 
-class FokkerPlanck:
-    """The equation dp/dt = -div(b p) + sum over i, j of d^2(D_ij p)/dx_i dx_j.
+class FokkerPlanck(Equation):
+    """The Fokker-Planck equation dp/dt = -div(b p) + sum over i, j of d^2(D_ij p)/dx_i dx_j.
 
-    The flow's time is the equation's, and its base is the initial density. With `stationary=True`,
-    only the density at the flow's end counts, and the coefficients are taken at that time.
+    The flow's time is the equation's, and its base is the initial density. The loss is
+    `matching_weight` |f - (b - D s - u)|^2 + `residual_weight` residual^2 at the flow's own
+    samples, with f its velocity, s its score, and u_i the sum over j of dD_ij/dx_j.
 
-    `drift(t, x)` is b. `diffusion` is D, not the noise amplitude: a number, a vector (a diagonal),
-    a matrix, which may be singular, or a function of t and x that gives one of those a sample.
+    Args:
+        drift: b, a function of t and x that returns a tensor shaped like x.
+        diffusion: D, not the noise amplitude: a number, a vector (a diagonal), a matrix, which may
+            be singular, or a function of t and x that gives one of those for each sample.
+        stationary: Whether only the density at the flow's end counts, with the coefficients of
+            that time. There is then no velocity to match: the first term has the squared residual
+            as its value, and a gradient that moves p as the equation itself would. If the drift
+            circulates, descend that with little momentum.
+        matching_weight: The weight of the velocity's miss, which works in high dimension.
+        residual_weight: The weight of the squared residual.
+        directions: If given, the residual's D : H is estimated from two independent sets of this
+            many random directions.
+        robust: Whether exact errors above the batch's mean count linearly, so that a few samples
+            far in the tails do not drown the rest.
+        time_points: At how many random times each sample is seen in each block.
+        grading: Above 1, crowds those times, and the fixed steps that land on them, towards t = 0.
+        emphasis: Times count in proportion to t to this power. Above 0, that favours the end of a
+            process that forgets its early errors.
 
-    The loss is `matching_weight` |f - (b - D s - u)|^2 + `residual_weight` residual^2 at the flow's
-    own samples, with s the score. The default is the first term alone, which works in high
-    dimension. A stationary density has no velocity to match; there that term has the squared
-    residual as its value, and a gradient that moves p as the equation itself would. If the drift
-    circulates, descend that with little momentum.
-
-    With `directions=k`, the residual's Laplacian is estimated from two independent sets of k
-    random directions. With `robust`, exact errors above the batch's mean count linearly, so that a
-    few samples far in the tails do not drown the rest.
-
-    Each sample is seen at `time_points` random times in each block. A `grading` above 1 crowds
-    those, and the fixed steps that land on them, towards the start. Times count in proportion to
-    t ** `emphasis`: above 0, that favours the end of a process that forgets its early errors.
-
-    >>> import cnf
-    >>> pde = cnf.FokkerPlanck(lambda t, x: -x, 0.5)
-    >>> pde.loss(cnf.CNF(cnf.MLP(2, (16, 16)), 2, solver=cnf.Solver("rk4", steps=4)), 32).shape
-    torch.Size([])
+    Examples:
+        >>> import cnf
+        >>> pde = cnf.FokkerPlanck(lambda t, x: -x, 0.5)
+        >>> flow = cnf.CNF(cnf.MLP(2, (16, 16)), 2, solver=cnf.Solver("rk4", steps=4))
+        >>> pde.loss(flow, 32).shape
+        torch.Size([])
     """
 
     def __init__(
@@ -72,11 +93,8 @@ class FokkerPlanck:
     ) -> None:
         if not callable(drift):
             raise TypeError(f"drift must be a function of t and x, got {drift!r}.")
-        self.drift, self.diffusion, self.stationary = (
-            drift,
-            checked_diffusion(diffusion),
-            stationary,
-        )
+        self.drift, self.diffusion = drift, checked_diffusion(diffusion)
+        self.stationary = stationary
         self.matching_weight = weight("matching_weight", matching_weight)
         self.residual_weight = weight("residual_weight", residual_weight)
         if not self.matching_weight and not self.residual_weight:
@@ -91,82 +109,134 @@ class FokkerPlanck:
         self.emphasis = weight("emphasis", emphasis)
 
     def residual(self, flow: CNF, x: Tensor, t: float | Tensor | None = None) -> Tensor:
-        """Return d log p/dt less what the equation says that it is, by exact derivatives."""
-        query = local.query_of(flow, x, t)
-        return query.scalars(self._exact_residual(flow, query, self._coefficients(query, order=2)))
+        """Return the residual: d log p/dt less what the equation says that it is.
+
+        Args:
+            flow: The flow whose density is p. Its derivatives are taken exactly.
+            x: Points `(..., *event)`.
+            t: One time, or one for each point; by default the flow's end.
+
+        Returns:
+            One residual for each point, `(...)`.
+        """
+        with torch.no_grad():  # The flow checks x and t, and broadcasts them.
+            shape = flow.velocity(x, t=t).shape
+        lead = shape[: -len(flow.event_shape)]
+        t = flow.t1 if t is None else t
+        if isinstance(t, Tensor) and t.ndim:
+            t = (t[..., 0] if t.ndim > len(lead) else t).expand(lead).reshape(-1)
+        points = _Points(x.expand(shape).reshape(math.prod(lead), *flow.event_shape), t)
+        return self._exact_residual(flow, points, self._coefficients(points, order=2)).reshape(lead)
 
     def loss(self, flow: CNF, n: int, *, generator: torch.Generator | None = None) -> Tensor:
-        """Return the loss at n fresh samples."""
+        """Return the mean loss of fresh samples.
+
+        Args:
+            flow: The flow whose density is p.
+            n: The number of samples; at least 2 if `stationary`.
+            generator: The source of the samples, the times and any directions.
+        """
         return self.losses(flow, n, generator=generator).mean()
 
     def losses(self, flow: CNF, n: int, *, generator: torch.Generator | None = None) -> Tensor:
-        """Return each sample's share of `loss`, averaged over its times."""
+        """Return each sample's loss, `(n,)`, averaged over its times.
+
+        Args:
+            flow: The flow whose density is p.
+            n: The number of samples; at least 2 if `stationary`.
+            generator: The source of the samples, the times and any directions.
+        """
         return self._losses(flow, Batch(n, generator))
 
     def _losses(self, flow: CNF, batch: Batch) -> Tensor:
         if self.stationary:
             return self._stationary_losses(flow, batch)
-        times, shares = self._times(flow, batch.generator)
+        times, time_weights = self._times(flow, batch.generator)
         samples = self._samples(flow, batch, times)
-        query = _query(flow, samples)
-        terms = self._coefficients(query, order=2 if self.residual_weight else 1)
-        velocity, rate = local.velocity_and_rate(flow, query, samples.score)
-        wanted = terms.drift - terms.diffusion.times(samples.score) - terms.diffusion.drift
-        losses = self.matching_weight * self._tempered((velocity - wanted).square().sum(1), batch)
+        (x, t), score = samples.points, samples.score
+        terms = self._coefficients(samples.points, order=2 if self.residual_weight else 1)
+        rate = None
         if self.residual_weight:
+            velocity, divergence = flow.velocity_and_divergence(x, t=t)
+            velocity = velocity.flatten(1)
+            rate = -divergence - (velocity * score).sum(1)  # The continuity equation.
+        else:
+            velocity = flow.velocity(x, t=t).flatten(1)
+        wanted = terms.drift - terms.diffusion.times(score) - terms.diffusion.drift
+        losses = self.matching_weight * self._tempered((velocity - wanted).square().sum(1), batch)
+        if rate is not None:
             squares = self._residuals(flow, samples, terms, rate, batch)[1]
             losses = losses + self.residual_weight * squares
-        return (losses.reshape(-1, len(shares)) * shares).mean(1)
+        return (losses.reshape(-1, len(time_weights)) * time_weights).mean(1)
+
+    def _validation_losses(self, flow: CNF, n: int, generator: torch.Generator) -> Tensor:
+        return self.losses(flow, n, generator=generator)
+
+    def _loss_scale(self, loss: float) -> float:
+        return 10 * max(abs(loss), 1e-6)
 
     def _stationary_losses(self, flow: CNF, batch: Batch) -> Tensor:
         whole_number("n", batch.size, least=2)
         with torch.set_grad_enabled(torch.is_grad_enabled() and bool(self.residual_weight)):
             samples = self._samples(flow, batch, None)
-            terms = self._coefficients(_query(flow, samples), order=2)
+            terms = self._coefficients(samples.points, order=2)
             residuals, squares = self._residuals(flow, samples, terms, 0.0, batch)
         losses = self.residual_weight * squares
         if not self.matching_weight:
             return losses
         # The equation lowers log p at the rate of this residual. The square's own gradient is
         # content with densities that leak away to wherever the drift is flat.
-        log_prob = flow.log_prob(samples.x.detach().reshape(-1, *flow.event_shape))
-        return losses + self.matching_weight * (squares.detach() + batch.pulls(residuals, log_prob))
+        log_prob = flow.log_prob(samples.points.x.detach())
+        surrogate = batch.score_function_surrogate(residuals, log_prob)
+        return losses + self.matching_weight * (squares.detach() + surrogate)
 
-    def _samples(self, flow: CNF, batch: Batch, times: Tensor | None) -> local.Samples:
+    def _samples(self, flow: CNF, batch: Batch, times: Tensor | None) -> _Samples:
+        """Follow fresh samples through `times`, `(blocks, times)`, or else to the flow's end.
+
+        Rows run through one sample's times, then the next's. Fixed steps land on the times, so
+        times that are drawn afresh leave no grid whose error a flow could learn.
+        """
         exact = (self.stationary or bool(self.residual_weight)) and self.directions is None
         carried = exact and math.prod(flow.event_shape) <= _MOST_CARRIED_DIMENSIONS
-        return batch.paths(flow, times, hessian=carried)
+        z = batch.base_points(flow)
+        path = flow.transport(z, [flow.t1] if times is None else times, hessian=carried)
+        t = z.new_full((len(z),), flow.t1) if times is None else times.flatten().repeat(len(z))
+
+        def in_rows(part: Tensor) -> Tensor:
+            return part.transpose(0, 1).flatten(0, 1)
+
+        hessian = None if path.hessian is None else in_rows(path.hessian)
+        return _Samples(_Points(in_rows(path.x), t), in_rows(path.score).flatten(1), hessian)
 
     def _residuals(
         self,
         flow: CNF,
-        samples: local.Samples,
+        samples: _Samples,
         terms: _Coefficients,
         rate: Tensor | float,
         batch: Batch,
     ) -> tuple[Tensor, Tensor]:
         """Return the residuals at the samples and their squares, or unbiased estimates of both."""
-        query = _query(flow, samples)
         if self.directions is None and samples.hessian is None:
-            residuals = self._exact_residual(flow, query, terms)
+            residuals = self._exact_residual(flow, samples.points, terms)
             return residuals, self._tempered(residuals.square(), batch)
         rest = self._first_order_terms(terms, samples.score, rate)
         if samples.hessian is not None:
             residuals = rest - terms.diffusion.contract(samples.hessian)
             return residuals, self._tempered(residuals.square(), batch)
-        one, other = rest - self._random_curvatures(flow, query, terms.diffusion, batch)
+        one, other = rest - self._random_curvatures(flow, samples.points, terms.diffusion, batch)
         return (one + other) / 2, one * other
 
     def _tempered(self, squares: Tensor, batch: Batch) -> Tensor:
-        """Let errors beyond the batch's mean count linearly: Huber's loss, in its smooth form."""
+        """Return the pseudo-Huber loss, in which errors beyond the batch's mean count linearly."""
         if not self.robust:
             return squares
-        scale = batch.team.mean((squares + 1e-20).sqrt())
+        scale = batch.group.mean((squares + 1e-20).sqrt())
         return 2 * squares / (1 + (1 + squares / scale**2).sqrt())
 
     def _times(self, flow: CNF, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
-        """Draw one time in each stratum, `(blocks, time_points)`, and give their weights."""
-        like, blocks = flow._draw(0, None, generator), len(flow.blocks)
+        """Draw stratified times, `(blocks, time_points)`, and give their weights."""
+        like, blocks = flow.base_samples(0, generator=generator), len(flow.blocks)
         even = like.new_empty(blocks, self.time_points).uniform_(generator=generator)
         even = (even + torch.arange(self.time_points, device=like.device)) / self.time_points
         graded = torch.cat([even[:1] ** self.grading, even[1:]])
@@ -174,16 +244,18 @@ class FokkerPlanck:
             [self.grading * even[:1] ** (self.grading - 1), torch.ones_like(even[1:])]
         )
         progress = (torch.arange(blocks, device=like.device)[:, None] + graded) / blocks
-        shares = spacing * (1 + self.emphasis) * progress**self.emphasis
-        return (progress * flow.t1).clamp(max=flow.t1), shares.flatten()
+        weights = spacing * (1 + self.emphasis) * progress**self.emphasis
+        return (progress * flow.t1).clamp(max=flow.t1), weights.flatten()
 
-    def _coefficients(self, query: Query, *, order: int) -> _Coefficients:
+    def _coefficients(self, points: _Points, *, order: int) -> _Coefficients:
         """Evaluate b and D once, with the derivatives that velocities (1) or residuals (2) need."""
-        x, t, frame = query.x, _field_time(query), Frame("none")
-        diffusion = diffusion_at(self.diffusion, t, x, query.event, order=order)
+        x, event, frame = points.x.flatten(1), tuple(points.x.shape[1:]), Frame("none")
+        t = points.t.to(x) if isinstance(points.t, Tensor) else x.new_full((), float(points.t))
+        t = t[:, None] if t.ndim else t
+        diffusion = diffusion_at(self.diffusion, t, x, event, order=order)
         if order == 1:
-            return _Coefficients(self._drift(t, x, query.event), 0.0, diffusion)
-        jets = propagate(lambda u: [self._drift(t, u, query.event)], Jet(x, axes(x), None, frame))
+            return _Coefficients(self._drift(t, x, event), 0.0, diffusion)
+        jets = propagate(lambda u: [self._drift(t, u, event)], Jet(x, axes(x), None, frame))
         drift = as_jet(jets[0], frame, x.shape[1])
         return _Coefficients(drift.value, drift.first.diagonal(0, 0, 2).sum(1), diffusion)
 
@@ -191,8 +263,11 @@ class FokkerPlanck:
         shape = (x.shape[0], *event)
         return shaped("The drift", self.drift(t, x.reshape(shape)), shape).reshape(x.shape)
 
-    def _exact_residual(self, flow: CNF, query: Query, terms: _Coefficients) -> Tensor:
-        score, second, rate = local.expansion(flow, query, terms.diffusion.curvature)
+    def _exact_residual(self, flow: CNF, points: _Points, terms: _Coefficients) -> Tensor:
+        _, score, second, rate = flow.directional_derivatives(
+            points.x, curvature=terms.diffusion.curvature, t=points.t
+        )
+        assert rate is not None
         return self._first_order_terms(terms, score, rate) - terms.diffusion.contract_rows(second)
 
     def _first_order_terms(
@@ -205,27 +280,31 @@ class FokkerPlanck:
         return rest + (0 if self.stationary else rate)
 
     def _random_curvatures(
-        self, flow: CNF, query: Query, diffusion: Diffusion, batch: Batch
+        self, flow: CNF, points: _Points, diffusion: Diffusion, batch: Batch
     ) -> Tensor:
         """Return two independent estimates of D : H, whose product is an unbiased square."""
-        signs = batch.signs(2 * (self.directions or 1), query.x)
+        x, t = points
+
+        def along(directions: Tensor) -> Tensor:
+            directions = directions.reshape(-1, *x.shape)
+            return flow.directional_derivatives(x, directions, curvature="each", t=t).second
+
+        signs = _signs(2 * (self.directions or 1), x.flatten(1), batch)
         if diffusion.values.ndim == 2 and not diffusion.values.requires_grad:
-            curvatures = local.along(flow, query, diffusion.values.sqrt() * signs, "each")[1]
+            curvatures = along(diffusion.values.sqrt() * signs)
         else:
             # v'HDv by polarisation, since a root of D has no derivative where D is singular.
             pushed = diffusion.times(signs)
             size = pushed.detach().abs().amax(-1, keepdim=True).sqrt()
             size = size.masked_fill(size == 0, 1)
             directions = torch.cat([size * signs + pushed / size, size * signs - pushed / size])
-            plus, minus = local.along(flow, query, directions, "each")[1].chunk(2, 1)
+            plus, minus = along(directions).chunk(2, 1)
             curvatures = (plus - minus) / 4
         return curvatures.unflatten(1, (2, -1)).mean(2).T
 
 
-def _query(flow: CNF, samples: local.Samples) -> Query:
-    return Query(samples.x, samples.t[:, 0], None, (len(samples.x),), flow.event_shape)
-
-
-def _field_time(query: Query) -> Tensor:
-    t = query.t if isinstance(query.t, Tensor) else query.x.new_full((), query.t)
-    return t[:, None] if t.ndim else t
+def _signs(count: int, x: Tensor, batch: Batch) -> Tensor:
+    """Draw random signs for the whole batch, and return this process's, `(count, *x.shape)`."""
+    own = batch.group.rows(batch.size)
+    whole = x.new_empty(batch.size, len(x) // (own.stop - own.start), x.shape[1])
+    return batch.group.share(Hutchinson(count).draw(whole, batch.generator), 1).flatten(1, 2)

@@ -3,18 +3,19 @@
 import torch
 from torch import Tensor
 
-from cnf.flow.estimators import Estimator, Hutchinson
+from cnf.flow.estimators import Hutchinson
 from cnf.flow.model import CNF
+from cnf.objectives.distributed import SINGLE_PROCESS, ProcessGroup
 from cnf.objectives.flow_matching import matching_loss
-from cnf.objectives.rows import Redraw, RowObjective, Rows
-from cnf.objectives.team import ALONE, Team
+from cnf.objectives.minibatches import Redraw, RowObjective, Rows
 
 
 class Likelihood(RowObjective):
-    """The mean of -log p + kinetic * integral |f|^2 + jacobian_norm * integral |Df|^2.
+    """The negative log-likelihood, with the kinetic and Jacobian regularisers.
 
-    Flow matching takes its place for the share `warm_start` of the training. The rows are blurred
-    by `noise` at first, and by none at the end.
+    It is the mean of -log p + kinetic * integral |f|^2 + jacobian_norm * integral |Df|^2. Flow
+    matching takes its place for the fraction `warm_start` of the training. The rows are blurred by
+    `noise` at first, and by none at the end.
     """
 
     solves = True
@@ -37,18 +38,22 @@ class Likelihood(RowObjective):
         self.warm_up, self.pairing = warm_start, pairing
 
     def loss(
-        self, flow: CNF, generator: torch.Generator, spent: float, team: Team = ALONE
+        self,
+        flow: CNF,
+        generator: torch.Generator,
+        progress: float,
+        group: ProcessGroup = SINGLE_PROCESS,
     ) -> Tensor:
-        batch = self.batch(generator, self.noise * min(1.0, (1 - spent) / (1 - self.warm_up)))
-        if spent < self.warm_up:
-            return matching_loss(flow, batch, self.pairing, generator, team)
+        batch = self.batch(generator, self.noise * min(1.0, (1 - progress) / (1 - self.warm_up)))
+        if progress < self.warm_up:
+            return matching_loss(flow, batch, self.pairing, generator, group)
         regularize = self.kinetic > 0 or self.jacobian_norm > 0
         probe = None
-        if isinstance(flow.trace, Estimator):
-            probe = team.share(flow.trace.draw(batch.x, generator), 1)
+        if flow.trace != "exact":
+            probe = group.share(flow.trace.draw(batch.x, generator), 1)
         elif regularize:  # the exact norm would cost d times more
-            probe = team.share(Hutchinson().draw(batch.x, generator), 1)
-        x, context, log_jacobian = batch.take(team.rows(self.batch_size))
+            probe = group.share(Hutchinson().draw(batch.x, generator), 1)
+        x, context, log_jacobian = batch.take(group.rows(self.batch_size))
         log_prob, kinetic, jacobian_norm = flow(
             x, context=context, probe=probe, regularize=regularize
         )

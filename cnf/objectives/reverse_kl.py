@@ -9,11 +9,18 @@ from torch import Tensor
 
 from cnf.checks import shaped, whole_number
 from cnf.flow.model import CNF
-from cnf.objectives.batch import Batch
+from cnf.objectives.base import Batch, Equation
 
 
 class Evidence(NamedTuple):
-    """What importance sampling from a flow says of the target."""
+    """An importance-sampling estimate of a target's normalising constant Z.
+
+    Attributes:
+        log_z: The estimate of log Z.
+        standard_error: Its standard error.
+        effective_sample_size: How many samples of the target itself would be worth as much.
+        samples: How many samples of the flow were drawn.
+    """
 
     log_z: float
     standard_error: float
@@ -21,17 +28,21 @@ class Evidence(NamedTuple):
     samples: int
 
 
-class ReverseKL:
-    """KL(flow || target) - log Z, for `target(x)` an unnormalised log-density, one number a sample.
+class ReverseKL(Equation):
+    """The reverse Kullback-Leibler divergence KL(flow || target), less the unknown log Z.
 
-    This loss does not notice a mode that the flow never visits. Raising `beta` from 0 to 1 while
-    training guards against that: the aim is then initial^(1 - beta) target^beta, where the initial
-    density is the flow's at t = 0.
+    This loss does not notice a mode that the flow never visits. Annealing, by the `beta` of
+    `loss`, guards against that.
 
-    >>> import cnf
-    >>> fit = cnf.ReverseKL(lambda x: -x.square().sum(-1) / 2)
-    >>> round(fit.evidence(cnf.CNF(lambda t, z: 0 * z, 1), 100).log_z, 4)
-    0.9189
+    Args:
+        target: An unnormalised log-density, from points `(batch, *event)` to one number a sample.
+            It is never differentiated.
+
+    Examples:
+        >>> import cnf
+        >>> fit = cnf.ReverseKL(lambda x: -x.square().sum(-1) / 2)
+        >>> round(fit.evidence(cnf.CNF(lambda t, z: 0 * z, 1), 100).log_z, 4)
+        0.9189
     """
 
     def __init__(self, target: Callable[[Tensor], Tensor]) -> None:
@@ -42,37 +53,59 @@ class ReverseKL:
     def loss(
         self, flow: CNF, n: int, *, beta: float = 1.0, generator: torch.Generator | None = None
     ) -> Tensor:
-        """Return the loss at n fresh samples, with a gradient that has no variance at the solution.
+        """Return the loss at fresh samples, with a score-function gradient.
 
-        Unlike one through the samples' paths, it sees how mass is shared between separate modes,
-        and it needs no derivative of the target.
+        That gradient has no variance at the solution. Unlike one through the samples' paths, it
+        sees how mass is shared between separate modes.
+
+        Args:
+            flow: The flow to fit.
+            n: The number of samples, at least 2.
+            beta: The inverse temperature, in [0, 1]. The aim is initial^(1 - beta) target^beta,
+                where the initial density is the flow's at t = 0.
+            generator: The source of the samples' randomness.
         """
         if not 0 <= beta <= 1:
             raise ValueError(f"beta must lie in [0, 1], got {beta!r}.")
-        return self._losses(flow, Batch(whole_number("n", n, least=2), generator), beta).mean()
+        return self._losses(flow, Batch(whole_number("n", n, least=2), generator, beta=beta)).mean()
 
     def log_weights(self, flow: CNF, n: int, *, generator: torch.Generator | None = None) -> Tensor:
-        """Return log(target / flow) at n fresh samples, without gradients."""
+        """Return the importance weights' logarithms, log(target / flow), without gradients.
+
+        Args:
+            flow: The proposal.
+            n: The number of fresh samples, and so of weights.
+            generator: The source of the samples' randomness.
+        """
         with torch.no_grad():
             x, log_prob = flow.rsample_and_log_prob(n, generator=generator)
             return self._log_target(x) - log_prob
 
     def evidence(self, flow: CNF, n: int, *, generator: torch.Generator | None = None) -> Evidence:
-        """Estimate log Z from n samples. A mode that the flow misses is missing from it too."""
+        """Estimate log Z by importance sampling. A mode that the flow misses is left out.
+
+        Args:
+            flow: The proposal.
+            n: The number of samples, at least 2.
+            generator: The source of the samples' randomness.
+        """
         log_weights = self.log_weights(flow, whole_number("n", n, least=2), generator=generator)
         log_weights = log_weights.cpu().double()
         log_z = float(log_weights.logsumexp(0)) - math.log(n)
         weights = (log_weights - log_z).exp()
         return Evidence(log_z, float(weights.std()) / n**0.5, n / float(weights.square().mean()), n)
 
-    def _losses(self, flow: CNF, batch: Batch, beta: float) -> Tensor:
+    def _losses(self, flow: CNF, batch: Batch) -> Tensor:
         x = batch.points(flow)
         with torch.no_grad():
             aim = self._log_target(x)
-            aim = flow.log_prob(x, t=0.0).lerp(aim, beta) if beta < 1 else aim
+            aim = flow.log_prob(x, t=0.0).lerp(aim, batch.beta) if batch.beta < 1 else aim
         log_prob = flow.log_prob(x)
         costs = log_prob.detach() - aim
-        return costs + batch.pulls(costs, log_prob)
+        return costs + batch.score_function_surrogate(costs, log_prob)
+
+    def _validation_losses(self, flow: CNF, n: int, generator: torch.Generator) -> Tensor:
+        return -self.log_weights(flow, n, generator=generator)
 
     def _log_target(self, x: Tensor) -> Tensor:
         return shaped("The target", self.target(x), (len(x),), (len(x), 1)).reshape(len(x))

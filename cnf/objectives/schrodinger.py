@@ -6,24 +6,26 @@ import torch
 from torch import Tensor
 
 from cnf._torch_compat import can_read
-from cnf.calculus.directions import axes
 from cnf.checks import shaped, whole_number
-from cnf.flow import local
 from cnf.flow.model import CNF
-from cnf.objectives.batch import Batch
+from cnf.objectives.base import Batch, Equation
 
 
-class Schrodinger:
-    """The Hamiltonian H = -sum over i of (d^2/dx_i^2) / (2 m_i) + V(x), with hbar = 1.
+class Schrodinger(Equation):
+    """The variational energy of H = -sum over i of (d^2/dx_i^2) / (2 m_i) + V(x), with hbar = 1.
 
-    `potential(x)` gives one number a sample. `masses` is a number, or broadcasts against the
-    flow's event shape. Since psi = sqrt(p) has no nodes, this finds the ground states of bosons
+    The wave function is psi = sqrt(p). It has no nodes, so this finds the ground states of bosons
     and of distinguishable particles, not those of fermions.
 
-    >>> import cnf, torch
-    >>> atom = cnf.Schrodinger(lambda x: x.square().sum(-1) / 8)
-    >>> atom.local_energy(cnf.CNF(lambda t, z: 0 * z, 1), torch.tensor([[0.0], [2.0]]))
-    tensor([0.2500, 0.2500])
+    Args:
+        potential: V, a function from points `(batch, *event)` to one number a sample.
+        masses: One positive number, or several that broadcast against the flow's event shape.
+
+    Examples:
+        >>> import cnf, torch
+        >>> atom = cnf.Schrodinger(lambda x: x.square().sum(-1) / 8)
+        >>> atom.local_energy(cnf.CNF(lambda t, z: 0 * z, 1), torch.tensor([[0.0], [2.0]]))
+        tensor([0.2500, 0.2500])
     """
 
     def __init__(
@@ -42,26 +44,33 @@ class Schrodinger:
             raise ValueError(f"masses must be positive, got {masses!r}.")
 
     def local_energy(self, flow: CNF, x: Tensor) -> Tensor:
-        """Return (H psi) / psi, which is the same everywhere only for an eigenstate."""
-        query = local.query_of(flow, x)
-        flat, batch = query.x, len(query.x)
-        try:
-            masses = self.masses.to(flat.dtype).to(flat.device).expand(query.event)
-        except RuntimeError:
-            raise ValueError(
-                f"masses has shape {tuple(self.masses.shape)}, which does not broadcast to the "
-                f"points' {query.event}; give one number, or one for each coordinate."
-            ) from None
-        slopes, curvature = local.along(flow, query, axes(flat) * masses.flatten().rsqrt(), "sum")
-        potential = self.potential(flat.reshape(batch, *query.event))
-        potential = shaped("The potential", potential, (batch,), (batch, 1)).reshape(batch)
-        return query.scalars(potential - curvature[:, 0] / 4 - slopes.square().sum(1) / 8)
+        """Return the local energy (H psi) / psi, which is constant only for an eigenstate.
+
+        Args:
+            flow: The flow whose density is psi squared.
+            x: Points `(..., *event)`.
+
+        Returns:
+            One energy for each point, `(...)`.
+        """
+        event = flow.event_shape
+        found = flow.directional_derivatives(x, self._scaled_axes(event, torch.as_tensor(x)))
+        batch = found.log_prob.numel()
+        potential = self.potential(x.reshape(batch, *event))
+        potential = shaped("The potential", potential, (batch,), (batch, 1))
+        curvature, squared_slope = found.second[..., 0], found.first.square().sum(-1)
+        return potential.reshape(curvature.shape) - curvature / 4 - squared_slope / 8
 
     def loss(self, flow: CNF, n: int, *, generator: torch.Generator | None = None) -> Tensor:
-        """Return the mean local energy of n independent samples, with the energy's gradient.
+        """Return the mean local energy of independent samples, with the energy's gradient.
 
         That gradient is the covariance of the local energy with the gradient of log p, so its
         variance vanishes at the solution.
+
+        Args:
+            flow: The flow whose density is psi squared.
+            n: The number of samples, at least 2.
+            generator: The source of the samples' randomness.
         """
         return self._losses(flow, Batch(whole_number("n", n, least=2), generator)).mean()
 
@@ -69,4 +78,21 @@ class Schrodinger:
         x = batch.points(flow)
         with torch.no_grad():
             energies = self.local_energy(flow, x)
-        return energies + batch.pulls(energies, flow.log_prob(x))
+        return energies + batch.score_function_surrogate(energies, flow.log_prob(x))
+
+    def _validation_losses(self, flow: CNF, n: int, generator: torch.Generator) -> Tensor:
+        return self.local_energy(flow, flow.sample(n, generator=generator))
+
+    def _loss_scale(self, loss: float) -> float:
+        return max(abs(loss), 1e-3) / 30
+
+    def _scaled_axes(self, event: tuple[int, ...], like: Tensor) -> Tensor:
+        """Return the axes divided by the roots of their masses, `(dim, *event)`."""
+        try:
+            masses = self.masses.to(like.dtype).to(like.device).expand(event)
+        except RuntimeError:
+            raise ValueError(
+                f"masses has shape {tuple(self.masses.shape)}, which does not broadcast to the "
+                f"points' {event}; give one number, or one for each coordinate."
+            ) from None
+        return masses.flatten().rsqrt().diag().reshape(-1, *event)

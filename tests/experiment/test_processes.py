@@ -14,7 +14,7 @@ import torch
 
 import cnf
 from cnf.errors import InputError
-from cnf.objectives.team import Team
+from cnf.objectives.distributed import ProcessGroup
 from tests.experiment.scripts import together
 
 CONFIG = {
@@ -113,6 +113,6 @@ def test_a_signal_to_one_process_stops_both_and_the_command_resumes(folder, seen
 
 def test_shares_cover_a_batch_once_and_none_is_empty():
     batch = torch.arange(7)
-    assert torch.equal(torch.cat([Team(rank, 3).share(batch) for rank in range(3)]), batch)
+    assert torch.equal(torch.cat([ProcessGroup(rank, 3).share(batch) for rank in range(3)]), batch)
     with pytest.raises(InputError, match=r"raise train\.batch_size"):
-        Team(0, 8).share(batch)
+        ProcessGroup(0, 8).share(batch)

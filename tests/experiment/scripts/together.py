@@ -18,7 +18,7 @@ from cnf.experiment.budget import Budget
 from cnf.experiment.config_file import load_config
 from cnf.experiment.descent import BadBatchError, Descent
 from cnf.experiment.preparing import prepare
-from cnf.objectives.team import ALONE
+from cnf.objectives.distributed import SINGLE_PROCESS
 from solvers import SolverError
 
 TABLE = {"data": {"path": "table.csv"}}
@@ -135,7 +135,9 @@ def main():
     seen = {
         "on their own": [before, on_their_own([0, 1])],
         "gradients": {case: gradient(descent_of(case, team)) for case in CASES},
-        "alone": {case: gradient(descent_of(case, ALONE)) for case in list(CASES)[team.rank :: 2]},
+        "alone": {
+            case: gradient(descent_of(case, SINGLE_PROCESS)) for case in list(CASES)[team.rank :: 2]
+        },
         "failure": after_one_process_fails(team),
         "run": [str(run.folder), run.flow.state_dict()],
         "refusal": refused(),

@@ -7,10 +7,10 @@ import torch
 from torch import distributions as D
 
 import cnf
+from cnf.objectives.distributed import ProcessGroup
 from cnf.objectives.flow_matching import FlowMatching, nearest_pairing
 from cnf.objectives.likelihood import Likelihood
-from cnf.objectives.rows import Rows
-from cnf.objectives.team import Team
+from cnf.objectives.minibatches import Rows
 from tests.flows import FIXED, mlp, points
 from tests.oracle import assert_close
 
@@ -81,4 +81,4 @@ def test_the_parts_of_three_processes_add_up_to_the_loss_of_one(spent):
     def loss(team):
         return Likelihood(rows, rows, 20, **options).loss(flow, seeded(), spent, team)
 
-    assert_close(sum(loss(Team(rank, 3)) for rank in range(3)), loss(Team()))
+    assert_close(sum(loss(ProcessGroup(rank, 3)) for rank in range(3)), loss(ProcessGroup()))

@@ -1,4 +1,4 @@
-"""The processes that train one flow together, as an objective sees them.
+"""Data-parallel training, as an objective sees it.
 
 Every process makes the whole batch's random draws, which cost little, and solves only its share.
 So the number of processes changes neither the batch nor the gradient.
@@ -18,12 +18,15 @@ class PeerError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
+    """The processes that train one flow together, and this one's rank among them."""
+
     rank: int = 0
     size: int = 1
 
     @property
     def leads(self) -> bool:
+        """Whether this is the process that decides and writes for all."""
         return self.rank == 0
 
     def rows(self, n: int) -> slice:
@@ -52,13 +55,14 @@ class Team:
         This takes the same message as `mean`, so it also reaches those who are waiting there.
         """
         if self.size > 1:
-            _add_up(like.new_zeros(()), 0, failed=failed)
+            _all_reduce(like.new_zeros(()), 0, failed=failed)
 
 
-ALONE = Team()
+SINGLE_PROCESS = ProcessGroup()
 
 
-def _add_up(total: Tensor, count: int, *, failed: bool = False) -> tuple[Tensor, Tensor]:
+def _all_reduce(total: Tensor, count: int, *, failed: bool = False) -> tuple[Tensor, Tensor]:
+    """Sum a total and a count over all processes, which also learn of any one's failure."""
     message = torch.cat([total.double().reshape(1), total.new_tensor([count, failed]).double()])
     distributed.all_reduce(message)
     if message[2] and not failed:
@@ -67,12 +71,14 @@ def _add_up(total: Tensor, count: int, *, failed: bool = False) -> tuple[Tensor,
 
 
 class _Mean(torch.autograd.Function):
+    """The mean over all processes, whose backward pass sums their cotangents."""
+
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:
-        total, ctx.count = _add_up(values.sum(), values.numel())
+        total, ctx.count = _all_reduce(values.sum(), values.numel())
         ctx.shape = values.shape
         return total / ctx.count
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return (_add_up(gradient, 0)[0] / ctx.count).expand(ctx.shape)
+        return (_all_reduce(gradient, 0)[0] / ctx.count).expand(ctx.shape)

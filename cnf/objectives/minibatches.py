@@ -1,4 +1,4 @@
-"""What the objectives that fit rows of data share: their batches, and their yardstick."""
+"""Minibatches and the validation loss, for the objectives that fit rows of data."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from cnf.flow.model import CNF
 
 
 class Rows(NamedTuple):
-    """Points in the flow's space, and what their log-density gains in the table's units."""
+    """Rows of data in the flow's space, with the log-Jacobian that leads to the table's units."""
 
     x: Tensor
     context: Tensor | None
@@ -27,7 +27,7 @@ Redraw = Callable[[Tensor, torch.Generator], Rows]
 
 
 class RowObjective:
-    """Deals batches of training rows, and judges weights by the likelihood of validation rows."""
+    """The base of objectives on data: shuffled minibatches, and validation by likelihood."""
 
     margin = 0.0
 
@@ -43,7 +43,7 @@ class RowObjective:
         x, context, log_jacobian = self.validation
         return -(flow.log_prob(x, context=context) + log_jacobian)
 
-    def nat(self, loss: float) -> float:
+    def loss_scale(self, loss: float) -> float:
         return 1.0
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -65,7 +65,7 @@ class RowObjective:
         return rows._replace(x=blur.add_(rows.x, alpha=math.sqrt(1 - noise**2)))
 
     def _next_indices(self, generator: torch.Generator) -> Tensor:
-        """Deal from shuffled epochs laid end to end: batches of one size compile only once."""
+        """Cut batches from shuffled epochs laid end to end, so that all have one size."""
         if len(self._queue) < self.batch_size:
             rows, device = len(self.training.x), self._queue.device
             epoch = torch.randperm(rows, generator=generator, device=device)
