@@ -8,17 +8,17 @@ from torch import Tensor
 from cnf.calculus.jet import Frame, Jet, Value, linear_map, newest_frame, parts
 
 
-def add(u: Value, v: Value) -> Value:
+def add(u: Value, v: Value | float) -> Value:
     frame = newest_frame((u, v))
     if frame is None:
         return u + v
     (u0, u1, u2), (v0, v1, v2) = parts(u, frame), parts(v, frame)
     value = add(u0, v0)
     first = _sum(_broadcast(u1, value), _broadcast(v1, value))
-    return Jet(value, first, _sum(_broadcast(u2, value), _broadcast(v2, value)), frame)
+    return _jet(value, first, _sum(_broadcast(u2, value), _broadcast(v2, value)), frame)
 
 
-def multiply(u: Value, v: Value) -> Value:
+def multiply(u: Value, v: Value | float) -> Value:
     frame = newest_frame((u, v))
     if frame is None:
         return u * v
@@ -29,7 +29,7 @@ def multiply(u: Value, v: Value) -> Value:
     u0, v0 = [x[None] if isinstance(x, Tensor) and x.ndim else x for x in (u0, v0)]
     first = _plus_product(_plus_product(None, u1, v0), u0, v1)
     second = _plus_product(_plus_product(_cross(frame, multiply, u1, v1), u2, v0), u0, v2)
-    return Jet(value, first, second, frame)
+    return _jet(value, first, second, frame)
 
 
 def bilinear(fn: Callable[[Tensor, Tensor], Tensor], u: Value, v: Value) -> Value:
@@ -46,7 +46,7 @@ def bilinear(fn: Callable[[Tensor, Tensor], Tensor], u: Value, v: Value) -> Valu
         )
 
     cross = _cross(frame, lambda left, right: bilinear(torch.vmap(fn), left, right), u1, v1)
-    return Jet(bilinear(fn, u0, v0), one_sided(u1, v1), _sum(one_sided(u2, v2), cross), frame)
+    return _jet(bilinear(fn, u0, v0), one_sided(u1, v1), _sum(one_sided(u2, v2), cross), frame)
 
 
 def total(u: Value, dim: int = -1) -> Value:
@@ -65,6 +65,11 @@ def reshape(u: Value, shape: tuple[int, ...]) -> Value:
 
 def where(condition: Tensor, u: Value, v: Value) -> Value:
     return linear_map(lambda a, b: torch.where(condition, a, b), u, v)
+
+
+def _jet(value: Value, first: Value | None, second: Value | None, frame: Frame) -> Jet:
+    assert first is not None  # The frame is that of one of the operands.
+    return Jet(value, first, second, frame)
 
 
 def _cross(frame: Frame, product: Callable, u1: Value | None, v1: Value | None) -> Value | None:

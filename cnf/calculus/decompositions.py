@@ -30,8 +30,8 @@ _tracking: ContextVar[bool] = ContextVar("tracking", default=True)
 def layer_norm(
     input: Value,
     normalized_shape: Sequence[int],
-    weight: Value = None,
-    bias: Value = None,
+    weight: Value | None = None,
+    bias: Value | None = None,
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Value:
@@ -39,7 +39,10 @@ def layer_norm(
 
 
 def rms_norm(
-    input: Value, normalized_shape: Sequence[int], weight: Value = None, eps: float | None = None
+    input: Value,
+    normalized_shape: Sequence[int],
+    weight: Value | None = None,
+    eps: float | None = None,
 ) -> Value:
     eps = torch.finfo(input.dtype).eps if eps is None else eps
     mean_square = input.square().mean(tuple(range(-len(normalized_shape), 0)), keepdim=True)
@@ -49,8 +52,8 @@ def rms_norm(
 def group_norm(
     input: Value,
     num_groups: int,
-    weight: Value = None,
-    bias: Value = None,
+    weight: Value | None = None,
+    bias: Value | None = None,
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Value:
@@ -65,14 +68,16 @@ def _channel_norm(op: Callable, flag: str, default: bool, batch_axes: list[int])
         input: Value,
         running_mean: Tensor | None = None,
         running_var: Tensor | None = None,
-        weight: Value = None,
-        bias: Value = None,
+        weight: Value | None = None,
+        bias: Value | None = None,
         momentum: float = 0.1,
         eps: float = 1e-5,
         **mode: bool,
     ) -> Value:
         if not mode.get(flag, default):
             shift, variance = _channels(running_mean, input), _channels(running_var, input)
+            if shift is None or variance is None:
+                raise ValueError("A norm in evaluation mode needs running_mean and running_var.")
             return _scale_channels((input - shift) * torch.rsqrt(variance + eps), weight, bias)
         if batch_axes and isinstance(input, Jet):
             raise DerivativeError(
@@ -122,7 +127,7 @@ def _scale(x: Value, weight: Value | None, bias: Value | None) -> Value:
     return x if bias is None else x + bias
 
 
-def _channels(per_channel: Value, x: Value) -> Value:
+def _channels(per_channel: Value | None, x: Value) -> Value | None:
     return None if per_channel is None else per_channel.reshape(-1, *[1] * (x.ndim - 2))
 
 

@@ -38,7 +38,7 @@ def split_directions(u: Jet, size: int) -> list[Jet]:
     if size >= len(u.first):
         return [u]
     firsts = u.first.split(size)
-    seconds: list[Value] = [None] * len(firsts)
+    seconds: list[Value | None] = [None] * len(firsts)
     if u.second is not None and u.frame.curvature == "each":
         seconds = list(u.second.split(size))
     elif u.second is not None:

@@ -24,7 +24,7 @@ _TERMS = 4
 def expand(series: Series, u: Value, count: int) -> list[Value]:
     """Return g(u), g'(u), ..., `count` in all, as jets if u is one."""
     if isinstance(u, Jet):
-        return u.chains(expand(series, u.value, count + u.frame.order))
+        return [*u.chains(expand(series, u.value, count + u.frame.order))]
     if isinstance(series, Autograd):
         return series.terms(u, count)
     if count > _TERMS:

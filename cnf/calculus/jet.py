@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, pairwise
 from types import BuiltinFunctionType, MethodDescriptorType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -21,6 +21,15 @@ from cnf._torch_compat import (
     is_transformed,
 )
 from cnf.calculus.diagnostics import JetUnsupportedError, current_tally, report_fallback
+
+# Torch takes a jet wherever it takes a tensor. Its stubs can be told so only by inheritance.
+if TYPE_CHECKING:
+    _TensorLike = Tensor
+else:
+    _TensorLike = object
+
+Value: TypeAlias = Tensor
+"""A tensor, or a jet in its place. A jet's parts are jets again when differentiations nest."""
 
 Curvature = Literal["none", "sum", "each", "pairs"]
 
@@ -53,20 +62,17 @@ class Frame:
         pairs = directions * (directions + 1) // 2
         return {"none": 0, "sum": 1, "each": directions, "pairs": pairs}[self.curvature]
 
-    def factors(self, left: Any, right: Any) -> tuple[Any, Any]:
+    def factors(self, left: Value, right: Value) -> tuple[Value, Value]:
         """Line up two sets of first derivatives, so that their product can be collected."""
         if self.curvature != "pairs":
             return left, right
         rows, columns = torch.triu_indices(left.shape[0], left.shape[0], device=left.device)
         return left.index_select(0, rows), right.index_select(0, columns)
 
-    def collect(self, products: Any) -> Any:
+    def collect(self, products: Value) -> Value:
         """Turn products of first derivatives into rows of `second`."""
         return products.sum(0, keepdim=True) if self.curvature == "sum" else products
 
-
-Value = Any
-"""A tensor or a jet. A jet's parts are jets again when differentiations nest."""
 
 _METADATA = {"shape", "ndim", "dtype", "device", "requires_grad", "is_cuda", "is_meta", "is_nested"}
 _OPERATORS = (
@@ -89,7 +95,7 @@ FALLBACKS: list[Callable] = []
 """Rules for any operation, tried in order. The last never declines."""
 
 
-class Jet:
+class Jet(_TensorLike):
     """A quantity u(x) with its derivatives along some directions in x.
 
     `value` is u. `first` and `second` each have one more axis in front: for the directions, and
@@ -110,7 +116,8 @@ class Jet:
 
     def chain(self, value: Value, slope: Value, bend: Value | None) -> "Jet":
         """Return the jet of an elementwise g(u), given g, g' and g'' at `self.value`."""
-        return self.chains([value, slope, bend][: 1 + self.frame.order])[0]
+        terms: list[Any] = [value, slope, bend]
+        return self.chains(terms[: 1 + self.frame.order])[0]
 
     def chains(self, terms: list[Value]) -> list["Jet"]:
         """Return the jets of g(u), g'(u) and so on, as far as these derivatives of g reach."""
@@ -121,13 +128,13 @@ class Jet:
             ]
         # Against a lone row, a missing axis would cost the backward pass a sum over that row.
         rows = [g[None] if isinstance(g, Tensor) and g.ndim else g for g in terms[1:]]
-        seconds: list[Value] = [None] * len(rows)
+        seconds: Sequence[Value | None] = [None] * len(rows)
         if self.frame.order == 2:
             left, right = self.frame.factors(self.first, self.first)
             squares = self.frame.collect(left * right)
-            seconds = [bend * squares for bend in rows[1:]]
+            seconds = bent = [bend * squares for bend in rows[1:]]
             if self.second is not None:
-                pairs = zip(seconds, rows, strict=False)
+                pairs = zip(bent, rows, strict=False)
                 seconds = [torch.addcmul(second, slope, self.second) for second, slope in pairs]
         return [
             Jet(value, slope * self.first, second, self.frame)
@@ -167,10 +174,10 @@ class Jet:
     def __len__(self) -> int:
         return len(self.value)
 
-    def __iter__(self) -> Iterator["Jet"]:
+    def __iter__(self) -> Iterator[Value]:
         return iter(self.unbind(0))
 
-    def __repr__(self) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Jet(shape={tuple(self.shape)}, directions={len(self.first)})"
 
 
@@ -251,7 +258,7 @@ def newest_frame(operands: Iterable[Any]) -> Frame | None:
     return newest
 
 
-def parts(u: Value, frame: Frame) -> tuple[Value, Value | None, Value | None]:
+def parts(u: Any, frame: Frame) -> tuple[Value, Value | None, Value | None]:
     """Return u's value, first and second in a frame, with `None` for zero."""
     if isinstance(u, Jet) and u.frame.level == frame.level:
         return u.value, u.first, u.second

@@ -29,7 +29,7 @@ def laplacian(fn: Function, x: Tensor, *, memory_budget: int | None = None) -> T
     >>> cnf.laplacian(lambda x: x.square().sum(-1), torch.ones(2, 3))
     tensor([6., 6.])
     """
-    chunks = _over_axes(fn, x, "sum", _scalar, lambda y, _: y.second, memory_budget)
+    chunks = _over_axes(fn, x, "sum", _scalar, _second, memory_budget)
     return chunks.sum(0)
 
 
@@ -40,7 +40,7 @@ def hessian_diagonal(fn: Function, x: Tensor, *, memory_budget: int | None = Non
     >>> cnf.hessian_diagonal(lambda x: x.pow(3).sum(-1), torch.tensor([[1.0, 2.0]]))
     tensor([[ 6., 12.]])
     """
-    rows = _over_axes(fn, x, "each", _scalar, lambda y, _: y.second, memory_budget)
+    rows = _over_axes(fn, x, "each", _scalar, _second, memory_budget)
     return rows.T.reshape(x.shape)
 
 
@@ -57,8 +57,8 @@ def jacobian_diagonal(
         raise ValueError(f"order must be 1 or 2, got {order!r}.")
 
     def diagonal(y: Jet, chosen: range) -> Value:
-        rows = y.first if order == 1 else y.second
-        return rows.diagonal(chosen.start, 0, 2).T  # type: ignore[union-attr]
+        rows = y.first if order == 1 else _second(y, chosen)
+        return rows.diagonal(chosen.start, 0, 2).T
 
     curvature: Curvature = "none" if order == 1 else "each"
     return _over_axes(fn, x, curvature, _like_input, diagonal, memory_budget).T.reshape(x.shape)
@@ -113,6 +113,10 @@ def _over_axes(
             require_sound(lambda u: outputs(u)[0], point)
     require_defined(value, rows)
     return rows
+
+
+def _second(y: Jet, chosen: range) -> Value:
+    return y.rows()[1]
 
 
 def _scalar(y: Value, x: Value) -> Value:

@@ -72,8 +72,8 @@ def push_forward(
     if frame is None:
         return list(fn(*inputs))
     split = [parts(u, frame) for u in inputs]
-    varying = [i for i, (_, first, _) in enumerate(split) if first is not None]
-    flat = [value for value, _, _ in split] + [split[i][1] for i in varying]
+    varying = {i: first for i, (_, first, _) in enumerate(split) if first is not None}
+    flat = [*(value for value, _, _ in split), *varying.values()]
     if frame.order == 2:
         rows = frame.rows(len(flat[-1]))
         flat += [

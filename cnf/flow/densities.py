@@ -90,7 +90,9 @@ class Densities:
             return Jet(value, first, second[0] if second else None, y.frame)
 
         z, change = jet(*end[: len(end) // 2]), jet(*end[len(end) // 2 :])
-        return add(base_log_prob(self.base, z, query.event), change), z.value
+        log_prob = add(base_log_prob(self.base, z, query.event), change)
+        assert isinstance(log_prob, Jet)
+        return log_prob, z.value
 
     def to_base(self, query: Query) -> State:
         y, _, outside = self._to_flow(query.x)
@@ -130,7 +132,7 @@ class Densities:
 
 
 def _in_data_space(log_prob: Value, log_det: Value | None, outside: Tensor | None) -> Value:
-    if outside is None:
+    if log_det is None or outside is None:
         return log_prob
     excluded = plain(log_prob).new_full((), -math.inf)
     return where(outside, excluded, add(log_prob, multiply(log_det, -1.0)))

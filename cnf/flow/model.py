@@ -438,6 +438,7 @@ class CNF(MovableModule):
         if any(isinstance(part, Jet) for part in (x.value, *x.rows())):
             raise JetUnsupportedError("it nests two differentiations of a flow")
         query = self._query(x, t, context, jet=True)
+        assert isinstance(query.x, Jet)
         call = Call(self, replace(query, x=query.x.value), divergence=True)
         value, first, *second = call.jets(query.x, unit=False)
         return query.scalars(Jet(value, first.T, second[0].T if second else None, x.frame))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cnf.calculus.directions import as_jet, axes, symmetric
-from cnf.calculus.jet import Frame, Jet
+from cnf.calculus.jet import Frame, Jet, plain
 from cnf.calculus.tape import value_and_pullback
 from cnf.fields.route import Route, Tensors
 from cnf.flow.bases import base_log_prob
@@ -73,7 +73,7 @@ def transport(
         jet = base_log_prob(densities.base, Jet(z, axes(z), None, frame), query.event)
         first, pairs = as_jet(jet, frame, dim).rows()
         rows = symmetric(pairs, dim).transpose(1, 2).contiguous()
-        start: State = (z, jet.value, first.T.contiguous(), rows)
+        start: State = (z, plain(jet), first.T.contiguous(), rows)
     else:
         (log_prob,), score = value_and_pullback(
             lambda point: (base_log_prob(densities.base, point, query.event),),

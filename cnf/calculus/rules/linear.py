@@ -94,7 +94,7 @@ def _contiguous(op: Callable, input: Value, **layout: Any) -> Value:
 
 
 @rule("clone")
-def _clone(op: Callable, input: Value, **layout: Any) -> Value:
+def _clone(op: Callable, input: Jet, **layout: Any) -> Value:
     result = copy(input)
     result.aliased = False
     return result
@@ -176,7 +176,7 @@ def _lerp(op: Callable, input: Value, end: Value, weight: Value) -> Value:
 
 
 @rule("", functional.linear)
-def _linear(op: Callable, input: Value, weight: Value, bias: Value = None) -> Value:
+def _linear(op: Callable, input: Value, weight: Value, bias: Value | None = None) -> Value:
     if isinstance(weight, Jet):
         product = algebra.bilinear(op, input, weight)
     else:
@@ -232,7 +232,7 @@ def _einsum(op: Callable, equation: str, *operands: Any) -> Any:
 
 @rule("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 def _convolve(
-    op: Callable, input: Value, weight: Value, bias: Value = None, *args: Any, **kwargs: Any
+    op: Callable, input: Value, weight: Value, bias: Value | None = None, *args: Any, **kwargs: Any
 ) -> Value:
     spatial = weight.ndim - 2
 

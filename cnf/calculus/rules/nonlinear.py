@@ -64,7 +64,7 @@ def _power(op: Callable, input: Value, exponent: Value) -> Value:
     "tanhshrink softsign relu relu6 leaky_relu elu selu celu hardtanh hardswish hardsigmoid "
     "abs __abs__ clamp clamp_min clamp_max clip __rpow__"
 )
-def by_autograd(op: Callable, input: Value = None, *args: Any, **kwargs: Any) -> Value:
+def by_autograd(op: Callable, input: Value | None = None, *args: Any, **kwargs: Any) -> Value:
     """The rule for any function that acts elementwise on its first argument."""
     others = [*args, *kwargs.values()]
     if not isinstance(input, Jet) or any(isinstance(other, Jet) for other in others):
@@ -181,7 +181,7 @@ def _attention(
     query: Value,
     key: Value,
     value: Value,
-    attn_mask: Value = None,
+    attn_mask: Value | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
