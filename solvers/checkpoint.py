@@ -26,6 +26,7 @@ from solvers._torch_compat import (
 from solvers.errors import AdjointError, warn
 from solvers.replay_state import RandomState, ReplayState
 from solvers.state import State, detached
+from solvers.trusted import detach
 
 Result = TypeVar("Result")
 
@@ -92,7 +93,7 @@ class Checkpoints:
 
 def assert_reproduced(expected: Tensor, found: Tensor) -> None:
     """Raise unless the two agree to rounding where neither is NaN, without a host read."""
-    expected, found = expected.detach(), found.detach()
+    expected, found = detach(expected), detach(found)
     if expected.shape != found.shape or expected.dtype != found.dtype:
         raise AdjointError(_CHANGED)
     if expected.is_floating_point():
@@ -150,7 +151,7 @@ class _Segment:
     ) -> None:
         self.random_state = RandomState(chain.device)
         self._chain, self._compute, self._token = chain, compute, object()
-        self._inputs = [(x.detach(), x.requires_grad, version(x)) for x in inputs]
+        self._inputs = [(detach(x), x.requires_grad, version(x)) for x in inputs]
         self._witnesses: list[tuple[Tensor, int]] = []
         self._signature = 0
         self._recording: _Tape | None = None
@@ -191,7 +192,7 @@ class _Segment:
                 saved_tensors_hooks(tape.pack, tape.unpack),
                 optimized_execution(False),
             ):
-                inputs = tuple(x.detach().requires_grad_(needed) for x, needed, _ in self._inputs)
+                inputs = tuple(detach(x).requires_grad_(needed) for x, needed, _ in self._inputs)
                 witnesses = self._compute(inputs, True)[1]
         finally:
             tape = tape.close()

@@ -10,6 +10,7 @@ from solvers.errors import MaxStepsError, NonFiniteError, SolverError, StepUnder
 from solvers.options import Solver
 from solvers.problem import Problem
 from solvers.state import State, combine, detached, true_indices
+from solvers.trusted import detach
 
 # Tolerances bound the state but not its gradient, which can vary where the state does not.
 DIFFERENTIATED_STEP = 0.1
@@ -45,7 +46,7 @@ class Controller:
     def first_size(self, y0: State, slope: State) -> float:
         """Estimate the step from the first two derivatives, probing only inside the span."""
         problem, factor = self.problem, self.problem.span.factor
-        scale = [self.solver.atol + self.solver.rtol * part.detach().abs() for part in y0]
+        scale = [self.solver.atol + self.solver.rtol * detach(part).abs() for part in y0]
 
         def measure(state: State) -> float:
             return _read(problem.norm.worst(tuple(map(torch.div, detached(state), scale))))
@@ -67,7 +68,7 @@ class Controller:
         """The worst sample's error over its tolerance: the one host read of a step."""
         rtol, atol = self.solver.rtol, self.solver.atol
         scale = [
-            torch.maximum(y0.detach().abs(), y1.detach().abs()).mul_(rtol).add_(atol)
+            torch.maximum(detach(y0).abs(), detach(y1).abs()).mul_(rtol).add_(atol)
             for y0, y1 in zip(before, after, strict=True)
         ]
         return self.judge(tuple(map(torch.div, error, scale)))

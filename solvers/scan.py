@@ -10,6 +10,7 @@ from solvers._torch_compat import pytree
 from solvers.checkpoint import Checkpoints
 from solvers.replay_state import modules_of
 from solvers.state import State
+from solvers.trusted import detach
 
 StepFunction = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -92,7 +93,7 @@ def _tensors(tree: Any) -> State:
 
 
 def _summary(output: Tensor) -> Tensor:
-    output = output.detach()
+    output = detach(output)
     if not output.is_floating_point():
         return output.sum()
     return torch.stack([output.nansum(), output.abs().nansum()])

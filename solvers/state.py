@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from solvers._torch_compat import is_transformed
+from solvers.trusted import detach
 
 State = tuple[Tensor, ...]
 
@@ -49,7 +50,7 @@ def batch_size(state: State) -> int | None:
 
 
 def detached(state: State) -> State:
-    return tuple(part.detach() for part in state)
+    return tuple(detach(part) for part in state)
 
 
 def per_sample(values: Tensor, part: Tensor) -> Tensor:
@@ -129,7 +130,7 @@ class SampleNorm:
 
     def non_finite(self, state: State) -> list[int]:
         """The samples that hold NaN or infinity."""
-        return true_indices(self(tuple(part.detach() * 0 for part in state)).isnan())
+        return true_indices(self(tuple(detach(part) * 0 for part in state)).isnan())
 
 
 def true_indices(mask: Tensor) -> list[int]:

@@ -16,6 +16,7 @@ from torch import Tensor
 from solvers._torch_compat import can_read, is_forward_mode
 from solvers.errors import AdjointError
 from solvers.state import State, per_sample, true_indices
+from solvers.trusted import detach
 
 Time = float | Tensor
 
@@ -56,7 +57,7 @@ class Span:
 
     def detached(self) -> "Span":
         if isinstance(self.start, Tensor) and isinstance(self.end, Tensor):
-            return Span(self.start.detach(), self.end.detach(), self.start)
+            return Span(detach(self.start), detach(self.end), self.start)
         return self
 
     def stretch(self, derivative: State) -> State:
@@ -68,14 +69,14 @@ class Span:
         """The greatest duration of any sample, read on the host."""
         if not isinstance(self.length, Tensor):
             return abs(self.length)
-        return self.length.detach().abs().max().item() if self.length.numel() else 0.0
+        return detach(self.length).abs().max().item() if self.length.numel() else 0.0
 
     def time_of(self, sample: int, progress: float) -> float:
         """One sample's time, read on the host."""
         time = self.start + progress * self.length
         if not isinstance(time, Tensor):
             return time
-        return (time[sample] if time.ndim else time).detach().item()
+        return detach(time[sample] if time.ndim else time).item()
 
 
 def as_time(name: str, value: object, like: Tensor, batch: int | None) -> Time:
@@ -111,7 +112,7 @@ class SaveTimes:
     def detached(self) -> "SaveTimes":
         """The same points without derivatives, as numbers wherever that is possible."""
         progress = [
-            at.detach() if isinstance(at, Tensor) and low != high else low
+            detach(at) if isinstance(at, Tensor) and low != high else low
             for at, (low, high) in zip(self.progress, self.bounds, strict=True)
         ]
         return SaveTimes((), progress, self.bounds)
@@ -181,14 +182,14 @@ def _place_tensor(time: Tensor, span: Span, rounding: float) -> tuple[Time, tupl
     # A NaN among a sample's own t0 and t1 is left to poison that sample, as one in y0 would.
     outside = (time < start.minimum(end) - slack) | (time > start.maximum(end) + slack)
     if samples := true_indices((outside | time.isnan()).reshape(-1)):
-        value = time.detach().expand_as(progress).reshape(-1)[samples[0]].item()
+        value = detach(time).expand_as(progress).reshape(-1)[samples[0]].item()
         raise _outside(value, span.time_of(samples[0], 0.0), span.time_of(samples[0], 1.0))
     if not _is_constant(progress) and empty.any():
         raise AdjointError(
             "Saved states have no derivative in time where t0 equals t1: "
             "detach t0, t1 and save_at, or use solution.y."
         )
-    values = progress.detach().nan_to_num() if progress.numel() else progress.new_zeros(1)
+    values = detach(progress).nan_to_num() if progress.numel() else progress.new_zeros(1)
     low, high = (_clip(value.item()) for value in values.aminmax())
     return (low if low == high and _is_constant(progress) else progress), (low, high)
 

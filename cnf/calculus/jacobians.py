@@ -24,6 +24,7 @@ from cnf.calculus.soundness import (
 )
 from cnf.calculus.tape import Tape, non_inference
 from solvers.replay_state import RandomState
+from solvers.trusted import detach
 
 Function = Callable[[Tensor], Tensor]
 
@@ -166,15 +167,15 @@ class _Differences:
         self._points_at_once = how_many_fit(widest.elements, x, None)
 
     def forward(self, v: Tensor) -> Tensor:
-        x, size = self._x, v.detach().abs().max()
-        step = torch.finfo(x.dtype).eps ** (1 / 3) * x.detach().abs().max().clamp(min=1)
+        x, size = self._x, detach(v).abs().max()
+        step = torch.finfo(x.dtype).eps ** (1 / 3) * detach(x).abs().max().clamp(min=1)
         step = step / size.masked_fill(size == 0, 1)
         ahead, behind = self._at(torch.stack([x + step * v, x - step * v]))
         return (ahead - behind) / (2 * step)
 
     def backward(self, v: Tensor) -> Tensor:
         flat = self._x.flatten()
-        at = flat.detach()
+        at = detach(flat)
         steps = (at + torch.finfo(at.dtype).eps ** 0.5 * at.abs().clamp(min=1)) - at
         index = torch.arange(len(flat), device=flat.device)
         slopes = []
@@ -249,14 +250,14 @@ def _decompressed(
     compressed = _times(operator, seeds.to(operator.dtype))
     values = compressed[rows, colour[columns]]
     if can_read(compressed):
-        stray = compressed.detach().index_put((rows, colour[columns]), compressed.new_zeros(()))
+        stray = detach(compressed).index_put((rows, colour[columns]), compressed.new_zeros(()))
         mismatch = stray.abs().sum(1)
         if verify:
             v = torch.arange(len(colour), dtype=operator.dtype, device=operator.device).sin() + 2
             with torch.no_grad():
                 found = _times(operator, v[:, None])[:, 0]
                 mismatch += found.index_add(0, rows, -values * v[columns]).abs()
-        scale = compressed.detach().abs().sum(1)
+        scale = detach(compressed).abs().sum(1)
         if (mismatch > torch.finfo(operator.dtype).eps ** 0.5 * (scale + scale.mean())).any():
             raise ValueError(
                 "The Jacobian has entries that sparsity omits; add them to the pattern."
@@ -271,7 +272,7 @@ def _times(operator: JacobianOperator, columns: Tensor) -> Tensor:
 
 def _pattern(sparsity: Any) -> sparse.csr_array:
     if isinstance(sparsity, Tensor):
-        entries = sparsity.detach().cpu().to_sparse_coo().coalesce()
+        entries = detach(sparsity).cpu().to_sparse_coo().coalesce()
         places = entries.indices()[:, entries.values() != 0].numpy()
         sparsity = sparse.coo_array((np.ones(places.shape[1]), tuple(places)), shape=entries.shape)
     pattern = sparse.csr_array(sparsity) != 0

@@ -21,6 +21,7 @@ from cnf._torch_compat import (
     is_transformed,
 )
 from cnf.calculus.diagnostics import JetUnsupportedError, current_tally, report_fallback
+from solvers.trusted import TrustedFunction
 
 # Torch takes a jet wherever it takes a tensor. Its stubs can be told so only by inheritance.
 if TYPE_CHECKING:
@@ -317,7 +318,7 @@ def pays_off(first: Any, second: Any, terms: Sequence[Any]) -> bool:
     )
 
 
-class SummedChains(torch.autograd.Function):
+class SummedChains(TrustedFunction):
     """Maps u's `first` and `second`, and g', g'' and so on, to those two parts of each chain."""
 
     @staticmethod

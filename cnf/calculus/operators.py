@@ -15,6 +15,7 @@ from cnf.calculus.propagation import push_forward, try_rules
 from cnf.calculus.soundness import require_sound
 from cnf.calculus.tape import non_inference, outside_inference_mode
 from solvers.checkpoint import Checkpoints
+from solvers.trusted import detach
 
 Function = Callable[[Tensor], Tensor]
 
@@ -101,7 +102,7 @@ def _over_axes(
         x = non_inference(x) if isinstance(x, Tensor) else x
         point = plain(x).clone()
         with Widest(point) as widest:
-            value = check(fn(point), point).detach()
+            value = detach(check(fn(point), point))
         size, step = math.prod(x.shape[1:]), how_many_fit(widest.elements, point, budget)
         jobs = [partial(along, range(size)[i : i + step]) for i in range(0, size, step)]
         # Recomputing each chunk keeps the backward pass within the budget too.

@@ -6,7 +6,6 @@ so a gap counts only if both slopes hold steady over several step sizes. The fun
 is impossible.
 """
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,6 +27,7 @@ from cnf.calculus.diagnostics import DerivativeError
 from cnf.calculus.memory import tensors_among
 from cnf.calculus.tape import Tape, graph_nodes
 from solvers.replay_state import RandomState
+from solvers.trusted import TrustedFunction, detach
 
 # Results that owe nothing to their argument's values, or that differ only at isolated points.
 _UNRELATED = {
@@ -39,7 +39,6 @@ _READ = {
     **dict.fromkeys(("expand_as", "view_as", "reshape_as", "type_as", "to"), slice(1)),
     "new_tensor": slice(1, None),
 }
-_RELAYS = ("__torch_function__", "handle_torch_function")
 
 
 class Cuts(TorchFunctionMode):
@@ -51,7 +50,7 @@ class Cuts(TorchFunctionMode):
         self, op: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         result = op(*args, **(kwargs or {}))
-        if self.found or getattr(result, "requires_grad", False):
+        if self.found or op is detach or getattr(result, "requires_grad", False):
             return result
         inputs, outputs = _flow_of_values(op, args, kwargs, result)
         if any(x.requires_grad for x in inputs) and (
@@ -59,7 +58,7 @@ class Cuts(TorchFunctionMode):
             or op is Tensor.tolist
             or any(_is_continuous(y) and not y.requires_grad for y in outputs)
         ):
-            self.found = not is_ours(_calling_module())  # A solve detaches to choose its steps.
+            self.found = True
         return result
 
 
@@ -101,20 +100,6 @@ def _is_continuous(x: Tensor) -> bool:
     return x.is_floating_point() or x.is_complex()
 
 
-def is_ours(module: str) -> bool:
-    return module.startswith(("cnf.", "solvers."))
-
-
-def _calling_module() -> str:
-    """Name the module whose code asked for the operation that is being intercepted."""
-    frame = inspect.currentframe()
-    while frame is not None and (
-        frame.f_globals is globals() or frame.f_code.co_name.endswith(_RELAYS)
-    ):
-        frame = frame.f_back
-    return "" if frame is None else frame.f_globals.get("__name__", "")
-
-
 Function = Callable[[Tensor], Tensor]
 
 CUT_GRAPH = (
@@ -133,7 +118,7 @@ def require_sound(fn: Function, x: Tensor) -> None:
     if not _can_check(x):
         return
     with torch.no_grad(), Tape() as tape, decomposed(track_statistics=False):
-        watched = tape.watch(x.detach())
+        watched = tape.watch(detach(x))
         with Cuts() as cuts:
             y = fn(watched)
         functions = custom_functions(y, watched)
@@ -150,7 +135,7 @@ def is_cut(fn: Function, x: Tensor) -> bool:
 def custom_functions(y: Tensor, source: Tensor) -> list[str]:
     """Name the user's `autograd.Function`s between a watched tensor and y."""
     found = (custom_function(node) for node in graph_nodes([y], source))
-    return sorted({f.__name__ for f in found if f and not is_ours(f.__module__)})
+    return sorted({f.__name__ for f in found if f and not issubclass(f, TrustedFunction)})
 
 
 def require_differentiable_backward(fn: Function, x: Tensor, functions: Sequence[str]) -> None:
@@ -194,7 +179,7 @@ def _has_steady_gap(tape: Tape, fn: Function, x: Tensor) -> bool:
         y = fn(watched)
         weights = _irregular(y, 1.0)
         (gradient,) = tape.gradient([y], [watched], [weights], last=True)
-        return weights * y.detach(), (gradient * direction).reshape(len(x), -1)
+        return weights * detach(y), (gradient * direction).reshape(len(x), -1)
 
     value, claimed = at(0.0)
 
@@ -237,7 +222,7 @@ def _pulled_back(fn: Function, centre: Tensor) -> Function:
 
 def _off_special_points(x: Tensor) -> Tensor:
     """Move a little, keeping signs: at round numbers slopes vanish, and kinks lie in wait."""
-    x = x.detach()
+    x = detach(x)
     nudge = _irregular(x, 3.0).abs()
     return torch.where(x == 0, 0.4 * nudge, x * (1 - 0.03 * nudge))
 

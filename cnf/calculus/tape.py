@@ -11,6 +11,7 @@ from torch.autograd.graph import Node
 
 from cnf._torch_compat import check_torch, is_forward_mode, is_transformed, leaf_of
 from cnf.calculus.diagnostics import DerivativeError
+from solvers.trusted import detach
 
 
 class Tape:
@@ -40,7 +41,7 @@ class Tape:
                 "This function takes its derivatives from torch.autograd, which cannot start "
                 "inside a torch.func transform; use torch.autograd.grad around it instead."
             )
-        self._leaves.append(non_inference(x).detach().requires_grad_())
+        self._leaves.append(detach(non_inference(x)).requires_grad_())
         return _with_tangent_of(x, self._leaves[-1].clone())
 
     def gradient(
@@ -72,7 +73,7 @@ class Tape:
         """Hand y to the caller, after the scope has ended."""
         if self.recording and (self._joined or is_transformed() or _reaches_a_variable(y)):
             return y
-        return _with_tangent_of(y, y.detach())
+        return _with_tangent_of(y, detach(y))
 
 
 def _with_tangent_of(original: Tensor, detached: Tensor) -> Tensor:

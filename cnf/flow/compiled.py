@@ -28,6 +28,7 @@ from cnf.calculus.tape import Tape
 from cnf.fields.route import Tensors
 from cnf.flow.systems import PER_SAMPLE, State, System
 from cnf.flow.tiling import Tiled
+from solvers.trusted import TrustedFunction
 
 Wanted = tuple[int, ...] | None
 """The inputs whose gradients a kernel gives, or `None` for the kernel of the value."""
@@ -88,7 +89,7 @@ class CompiledSystem:
             return None
 
 
-class _Evaluation(torch.autograd.Function):
+class _Evaluation(TrustedFunction):
     @staticmethod
     def forward(ctx: Any, system: CompiledSystem, *inputs: Tensor) -> State:
         ctx.system = system

@@ -12,6 +12,7 @@ from cnf.calculus.directions import as_jet
 from cnf.calculus.jet import Frame, Jet, Value, plain
 from cnf.calculus.propagation import propagate
 from cnf.flow.support import reachable
+from solvers.trusted import detach
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class DataSpace:
         if not len(x):
             return x, total(x), x.new_zeros(0, dtype=torch.bool)
         with torch.no_grad():
-            point = plain(x).detach()
+            point = detach(plain(x))
             outside = ~reachable(self.transform, self._shaped(point)) & ~point.isnan().any(1)
             harmless = self.to_data(torch.zeros_like(point))
 

@@ -17,6 +17,7 @@ from cnf.flow.estimators import Estimator
 from cnf.flow.integrator import Integrator
 from cnf.flow.query import Query
 from cnf.flow.systems import PROBES, SCALES, Density, DensityJets, Position, State
+from solvers.trusted import detach
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,7 @@ def _masked(values: Tensor, mask: Tensor | None, fill: float) -> Tensor:
 
 def _scales(y: Jet) -> list[Tensor]:
     """Return the natural size of each row of a jet's derivatives."""
-    lengths = y.first.detach().abs().amax(-1, keepdim=True)
+    lengths = detach(y.first).abs().amax(-1, keepdim=True)
     scales = [lengths]
     if y.frame.order == 2:
         products = torch.mul(*y.frame.factors(lengths, lengths))

@@ -20,6 +20,7 @@ from solvers.errors import AdjointError
 from solvers.problem import Field
 from solvers.replay_state import ReplayState, modules_of
 from solvers.state import State, detached
+from solvers.trusted import detach
 
 Edge = tuple[Any, int]
 
@@ -45,7 +46,7 @@ class ClosureCheck:
 
     def _graph(self, t: Tensor, y: State) -> State:
         with torch.enable_grad():
-            return self._field(t.detach(), detached(y))
+            return self._field(detach(t), detached(y))
 
     def _evaluate(self, t: Tensor, y: State) -> tuple[State, list[Callable[[], object]]]:
         """The values, and references to what may have come from outside.
@@ -124,7 +125,7 @@ class Sources:
     @contextlib.contextmanager
     def watched(self) -> Iterator[ClosureCheck]:
         """The field without gradients, refusing any tensor that is not a source."""
-        with self._replaced([tensor.detach() for tensor in self.tensors]) as field:
+        with self._replaced([detach(tensor) for tensor in self.tensors]) as field:
             watched = ClosureCheck(field, self.tensors, _UNDECLARED)
             yield watched
         self._closed_over |= watched.reached
@@ -132,7 +133,7 @@ class Sources:
     @contextlib.contextmanager
     def differentiable(self) -> Iterator["Pullback"]:
         """The field, with the means to find its partial derivatives."""
-        stand_ins = [tensor.detach().requires_grad_() for tensor in self.tensors]
+        stand_ins = [detach(tensor).requires_grad_() for tensor in self.tensors]
         originals = {index: self.tensors[index] for index in sorted(self._closed_over)}
         with self._replaced(stand_ins) as field, contextlib.ExitStack() as stack:
             for tensor in originals.values():

@@ -24,6 +24,7 @@ from solvers.problem import Field, Problem, Stats
 from solvers.state import SampleNorm, State, batch_size, detached, flatten, stack, true_indices
 from solvers.stepping import Stepper
 from solvers.times import SaveTimes, Span, Time
+from solvers.trusted import TrustedFunction, detach
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ def _leg(
 
     def slope(progress: float, state: State) -> State:
         y = record.path(origin - progress * share) if record.path else state[parts:-1]
-        y = tuple(part.detach().requires_grad_() for part in y)
+        y = tuple(detach(part).requires_grad_() for part in y)
         with torch.enable_grad():
             velocity = span.stretch(pullback.field(span.time(progress), y))
         in_state, in_sources = pullback(velocity, y, tuple(-part for part in state[:parts]))
@@ -237,7 +238,7 @@ def integrate(
     return outputs[: len(y0)], outputs[len(y0) :]
 
 
-class _Solve(torch.autograd.Function):
+class _Solve(TrustedFunction):
     @staticmethod
     def forward(ctx: Any, record: Record, *inputs: Tensor | float) -> State:
         ctx.record = record
@@ -260,7 +261,7 @@ class _Solve(torch.autograd.Function):
         return (None, *found)
 
 
-class _Final(torch.autograd.Function):
+class _Final(TrustedFunction):
     """A gradient that raises when differentiated.
 
     It hangs on all that the gradient depends on. Otherwise, as with `once_differentiable`,

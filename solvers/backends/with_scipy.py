@@ -14,6 +14,7 @@ from solvers.options import Solver
 from solvers.problem import Problem
 from solvers.state import State, detached, flatten, true_indices, unflatten
 from solvers.times import SaveTimes
+from solvers.trusted import detach
 
 _IMPLICIT = ("Radau", "BDF", "LSODA")
 _SMALLEST_RTOL = 100 * np.finfo(float).eps
@@ -132,7 +133,7 @@ class _Run:
 
 
 def _to_array(state: State) -> np.ndarray:
-    return flatten(state).detach().cpu().double().numpy()
+    return detach(flatten(state)).cpu().double().numpy()
 
 
 def _to_state(values: np.ndarray, like: State) -> State:

@@ -14,6 +14,7 @@ from solvers.options import Solver
 from solvers.state import State, flatten, unflatten
 from solvers.stepping import Stepper
 from solvers.times import SaveTimes
+from solvers.trusted import detach
 
 
 def integrate(
@@ -97,7 +98,7 @@ class _AdaptiveSystem(_System):
 
     def norm(self, errors: Tensor) -> Tensor:
         """The error ratio as a constant, so that the controller is not differentiated."""
-        ratio = self.controller.judge(unflatten(errors.detach(), self.like))
+        ratio = self.controller.judge(unflatten(detach(errors), self.like))
         # f may meet its first tensor that needs a gradient part of the way through the span.
         excess = self.size / self.controller.largest_size((errors,))
         if excess > 1.01:

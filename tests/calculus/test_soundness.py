@@ -1,5 +1,8 @@
 """Code whose derivatives are easy to get wrong without a word: they are right, or refused."""
 
+import types
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +10,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import cnf
+from solvers import solve
 from tests import oracle
 from tests.flows import mlp, points
 from tests.oracle import assert_close, central_difference
@@ -198,3 +202,34 @@ def test_a_solves_own_detaching_costs_no_further_evaluations():
     flow, calls = cnf.CNF(mlp(2), 2), []
     cnf.JacobianOperator(lambda x: (calls.append(x), flow.to_base(x))[1], points(2, 2))
     assert len(calls) == 1
+
+
+def bounded_flow(**options):
+    transform = cnf.ColumnTransform(2, lower=[-10.0, None])
+    return cnf.CNF(mlp(2), 2, transform=transform, **options).double()
+
+
+OUR_OWN = {
+    "log_prob": lambda: bounded_flow().log_prob,
+    "score": lambda: bounded_flow().score,
+    "backsolve": lambda: bounded_flow(solver=cnf.Solver(adjoint="backsolve")).to_base,
+    "laplacian": lambda: partial(cnf.laplacian, lambda u: u.sin().softmax(1).prod(1)),
+}
+
+
+@pytest.mark.parametrize("make", OUR_OWN.values(), ids=OUR_OWN)
+def test_no_declared_cut_costs_further_evaluations(make):
+    fn, calls = make(), []
+    cnf.JacobianOperator(lambda x: (calls.append(x), fn(x))[1], points(2, 2))
+    assert len(calls) == 1
+
+
+def test_a_cut_is_refused_whatever_its_module_is_called():
+    fn = types.FunctionType(CUTS["one factor"].__code__, {"__name__": "cnf.mine"})
+    with pytest.raises(ValueError, match="autograd does not see"):
+        cnf.JacobianOperator(fn, points(4, 3))
+
+
+def test_a_cut_inside_a_solve_is_refused():
+    with pytest.raises(ValueError, match="autograd does not see"):
+        cnf.JacobianOperator(lambda x: solve(lambda t, y: y.detach(), x, 0, 1).y, points(4, 3))

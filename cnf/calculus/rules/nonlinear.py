@@ -15,6 +15,7 @@ from cnf.calculus.diagnostics import DerivativeError, report
 from cnf.calculus.elementwise import Autograd, Power, Series, Softplus, expand
 from cnf.calculus.jet import Jet, Value, mark_aliased, plain
 from cnf.calculus.rules import rule
+from solvers.trusted import detach
 
 _SERIES: dict[str, Series] = {
     "tanh": elementwise.tanh,
@@ -99,7 +100,7 @@ def _without_derivatives(op: Callable, *args: Any, **kwargs: Any) -> Any:
 def _detach(op: Callable, input: Value) -> Tensor:
     report("detach")
     mark_aliased(input)
-    return plain(input).detach()
+    return plain(input).detach()  # The user's own cut, which is not trusted.
 
 
 @rule("", *DECOMPOSITIONS)
@@ -109,7 +110,7 @@ def _spelt_out(op: Callable, *args: Any, **kwargs: Any) -> Any:
 
 def _peak(u: Value, dim: Any) -> Tensor:
     """Return a shift that keeps exponentials in range, and cancels exactly."""
-    return plain(u).detach().amax(dim, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
+    return detach(plain(u)).amax(dim, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
 
 
 @rule("softmax log_softmax")

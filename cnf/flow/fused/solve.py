@@ -30,6 +30,7 @@ from solvers.methods.runge_kutta import TABLEAUS, take_step
 from solvers.problem import Problem
 from solvers.state import SampleNorm
 from solvers.times import Span, as_time
+from solvers.trusted import TrustedFunction
 
 Rate = Callable[..., State]
 """The system as the solver layer calls it: `rate(t, state, *tensors)`."""
@@ -125,7 +126,7 @@ class _Plan:
         return tuple(inputs[:parts]), dict(zip(self.names, inputs[parts:], strict=True))
 
 
-class _Solve(torch.autograd.Function):
+class _Solve(TrustedFunction):
     """Keeps the state before each step, under `direct` as under `checkpoint`."""
 
     @staticmethod
