@@ -1,7 +1,6 @@
 """How much work fits in memory at once."""
 
 from collections.abc import Callable, Iterable
-from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -15,18 +14,18 @@ _ALIVE = 8
 
 def how_many_fit(elements: int, like: Tensor, budget: int | None) -> int:
     """Return how many pieces fit the budget, at least one, if each widens to `elements` numbers."""
-    _keep_freed_memory()
     piece = _ALIVE * max(elements, 1) * like.element_size()
     return max((DEFAULT_BUDGET if budget is None else budget) // piece, 1)
 
 
-@cache
-def _keep_freed_memory() -> None:
-    """Stop glibc from returning each evaluation's temporaries to the system, to fault them back in.
+def keep_freed_memory() -> None:
+    """Ask glibc to keep up to 62 MiB of freed memory for reuse, for the rest of the process.
 
-    It keeps twice the largest block that it has seen freed, up to 32 MiB. This one is never used.
+    Otherwise it may return each evaluation's temporaries to the system, and fault them back in for
+    the next, which slows uncompiled derivatives on a CPU. The `cnf` command calls this; a library
+    must not change its host's allocator unasked. Other allocators are not affected.
     """
-    bytes(31 * 2**20)
+    bytes(31 * 2**20)  # glibc keeps twice the largest block that it has seen freed, up to 32 MiB
 
 
 class Widest(TorchFunctionMode):
