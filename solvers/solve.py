@@ -57,9 +57,9 @@ def solve(
     like, batch = state[0], batch_size(state)
     span = Span(as_time("t0", t0, like, batch), as_time("t1", t1, like, batch), like)
     saves = locate(save_at, span, batch)
-    if shape := next((t.shape for t in saves.times if isinstance(t, Tensor) and t.ndim), None):
+    if shapes := [t.shape for t in saves.times if isinstance(t, Tensor) and t.ndim]:
         # Backsolve runs between the save times, and f must get one shape of t throughout.
-        span = Span(span.tensor(span.start).expand(shape), span.end, like)
+        span = Span(span.tensor(span.start).expand(shapes[0]), span.end, like)
     field = Field(f, y0, tuple(args), BufferGuard())
     params = _as_params(params)
     stats, backward_stats = Stats(), Stats()

@@ -46,7 +46,7 @@ def integrate(
         method=METHODS[solver.method].name,
         options=system.options(solver, stops),
     )
-    y1, *saved = (unflatten(states[row], y0) for row in rows.tolist()[1:])
+    y1, *saved = (unflatten(states[int(row)], y0) for row in rows[1:])
     if solver.steps is None:
         require_finite(stepper.problem, 1.0, y1)
     return y1, saved
