@@ -19,17 +19,9 @@ from xopen import xopen
 from cnf.errors import InputError, notify
 
 LONGEST_LINE = 10**7
-# Ranked, because the detector's own favourite for a header such as "b,Δt" is not UTF-8.
 # Code page 1252 is what Windows means by Latin-1, but it leaves five bytes undefined.
-_ENCODINGS = {
-    "utf_32": 0,
-    "utf_16": 0,
-    "utf_8": 0,
-    "cp1252": 1,
-    "latin_1": 2,
-    "utf_16_le": 3,
-    "utf_16_be": 3,
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
+_CONTROLS = bytes([*range(9), *range(14, 27)])
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
@@ -112,19 +104,23 @@ def bounded_lines(text: IO[str], name: str) -> Iterator[str]:
 
 def _detect_encoding(sample: bytes, name: str) -> str:
     matches = charset_normalizer.from_bytes(
-        sample, cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False
+        sample, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
-    # Unmarked UTF-16 also decodes as UTF-8 or Latin-1, to text that is full of nulls.
-    best = min(
-        matches, key=lambda m: (4 * str(m).count("\0") > len(str(m)), _ENCODINGS[m.encoding])
+    # The library ranks for prose: it would read the UTF-8 of a header "b,Δt" as Latin-1.
+    best = max(
+        matches, key=lambda match: (_ascii_fraction(str(match)), match.encoding != "latin_1")
     )
     if not best.encoding.startswith("utf"):
-        if sum(byte < 9 or 13 < byte < 27 for byte in sample[:2000]) > len(sample[:2000]) / 50:
+        if sum(byte in _CONTROLS for byte in sample[:2000]) > len(sample[:2000]) / 50:
             raise InputError(f"{name} is not a text file; save it as plain text in UTF-8.")
         notify(
             f"{name} is not UTF-8 and was read as Latin-1; if names look wrong, save it as UTF-8."
         )
     return best.encoding.replace("_", "-")
+
+
+def _ascii_fraction(text: str) -> float:
+    return len(text.encode("ascii", "ignore").translate(None, _CONTROLS)) / (len(text) or 1)
 
 
 def _sample(file: IO[bytes]) -> bytes:

@@ -287,7 +287,7 @@ def _store_rows(
 ) -> tuple[StoredColumn, list[StoredColumn], slice]:
     """Return the line numbers, the columns, and those between the empty ones at either side."""
     width, rows, file = layout.width, layout.rows(), ScratchFile()
-    lines, *columns = (StoredColumn(file) for _ in range(1 + width))
+    lines, *columns = stored = [StoredColumn(file, _split_cells) for _ in range(1 + width)]
     filled = {column for column, heading in enumerate(layout.names or []) if heading.strip()}
     first_of_shape: dict[tuple[int, int], int] = {}
     start = width
@@ -298,9 +298,9 @@ def _store_rows(
             first_of_shape.setdefault((len(row), _filled_width(row)), line)
             start = min(start, next(c for c, cell in enumerate(row) if cell.strip()))
             row[:] = (row + [""] * width)[:width]
-        lines.append([row.line for row in block])
-        for column, cells in zip(columns, zip(*(r.cells for r in block), strict=True), strict=True):
-            column.append(list(cells))
+        texts = [str(row.line) for row in block], *zip(*(row.cells for row in block), strict=True)
+        for column, cells in zip(stored, texts, strict=True):
+            column.append(len(block), "\0".join(cells).encode())  # no cell holds a null
         watch(len(lines) * width)
 
     needed = max(filled, default=width - 1) + 1
@@ -311,6 +311,10 @@ def _store_rows(
                 f"{needed}; mend or delete that line, or set {setting('separator')}."
             )
     return lines, columns, slice(min({start, *filled}), needed)
+
+
+def _split_cells(blocks: list[bytes], rows: slice) -> list[str]:
+    return b"\0".join(blocks).decode().split("\0")[rows]
 
 
 def _refuse_pairs(table: Table) -> None:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import IO, Any
 
@@ -143,17 +144,21 @@ def _parquet_columns(source: Any, names: list[str]) -> list[pd.Series | StoredCo
     """Store columns in their Arrow types. Categories stay in memory, or each block repeats them."""
     import pyarrow as pa
 
+    def decode(schema: Any, blocks: list[bytes], rows: slice) -> pd.Series:
+        chunks = [pa.ipc.read_record_batch(block, schema).column(0) for block in blocks]
+        return _as_series(pa.chunked_array(chunks, schema.types[0])[rows])
+
     file, stored, columns = ScratchFile(), {}, []
-    for name in names:
-        if "dictionary<" in str(source.schema_arrow.field(name).type):
+    for name, field in zip(names, map(source.schema_arrow.field, names), strict=True):
+        if "dictionary<" in str(field.type):
             groups = (source.read_row_group(i, [name]) for i in range(source.num_row_groups))
             columns.append(_as_series(pa.concat_tables(groups)[name]))
         else:
-            stored[name] = StoredColumn(file)
+            stored[name] = StoredColumn(file, partial(decode, pa.schema([field])))
             columns.append(stored[name])
     for batch in source.iter_batches(BLOCK_ROWS, columns=list(stored), use_threads=False):
         for name, column in stored.items():
-            column.append(_as_series(batch[name]))
+            column.append(len(batch), batch.select([name]).serialize())
     return columns
 
 

@@ -1,16 +1,14 @@
 """Tables: the options for reading one, the storage of its columns, and their conversion."""
 
 import copy
-import pickle
 import tempfile
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -72,27 +70,30 @@ class ScratchFile(tempfile.SpooledTemporaryFile[bytes]):
 
 
 class StoredColumn:
-    """A column that is kept in a scratch file, as pickled blocks: lists or series."""
+    """A column that is kept in a scratch file, a block of rows at a time, and read by slicing.
 
-    def __init__(self, file: ScratchFile) -> None:
-        self._file, self._offsets, self._edges = file, array("q"), array("q", [0])
+    `decode` turns consecutive blocks into the values of a slice of their rows.
+    """
+
+    def __init__(self, file: ScratchFile, decode: Callable[[list[bytes], slice], Any]) -> None:
+        self._file, self._decode = file, decode
+        self._offsets, self._sizes, self._edges = array("q"), array("q"), array("q", [0])
 
     def __len__(self) -> int:
         return self._edges[-1]
 
-    def append(self, block: list[Any] | pd.Series) -> None:
+    def append(self, rows: int, block: bytes) -> None:
         self._offsets.append(self._file.seek(0, 2))
-        self._edges.append(len(self) + len(block))
-        self._file.write(pickle.dumps(block))
+        self._sizes.append(self._file.write(block))
+        self._edges.append(len(self) + rows)
 
     def __getitem__(self, rows: slice) -> Any:
         first, blocks = bisect_right(self._edges, rows.start) - 1, []
-        for offset in self._offsets[first : bisect_left(self._edges, rows.stop)]:
-            self._file.seek(offset)
-            blocks.append(pickle.load(self._file))
-        is_list = isinstance(blocks[0], list)
-        joined = list(chain(*blocks)) if is_list else pd.concat(blocks, ignore_index=True)
-        return joined[rows.start - self._edges[first] : rows.stop - self._edges[first]]
+        for index in range(first, bisect_left(self._edges, rows.stop)):
+            self._file.seek(self._offsets[index])
+            blocks.append(self._file.read(self._sizes[index]))
+        above = self._edges[first]
+        return self._decode(blocks, slice(rows.start - above, rows.stop - above))
 
 
 class Table:

@@ -80,6 +80,7 @@ SAME = {
     "utf-32": CLEAN.encode("utf-32"),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "bzip2": bz2.compress(CLEAN.encode()),
+    "trailing nulls": CLEAN + "\0" * 512,
     "fast bzip2": bz2.compress(CLEAN.encode(), 1),
     "xz": lzma.compress(CLEAN.encode()),
 }
@@ -170,6 +171,44 @@ def test_an_ambiguous_table_is_refused_until_an_option_settles_it(
     assert numbers(read(content, **form)) == expected
 
 
+@pytest.mark.filterwarnings("ignore::cnf.errors.Notice")
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        *(
+            (name, e)
+            for name in ("Δt", "ÉÈÊ", "масса")
+            for e in ("utf-8", "utf-16-le", "utf-16-be")
+        ),
+        ("ÅÄÖ", "cp1252"),
+        ("€", "cp1252"),
+    ],
+)
+def test_a_short_table_keeps_names_that_do_not_look_like_prose(read, name, encoding):
+    table = read(f"b|{name}\r\n-41.7|139.25\r\n".encode(encoding))
+    assert (table.names, numbers(table)) == (["b", name], [[-41.7, 139.25]])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_the_sample_for_the_encoding_cuts_no_character_in_two(read, encoding):
+    site = "😀" * 50
+    assert set(read(("site,x\n" + f"{site},1.5\n" * 7000).encode(encoding)).text(0)) == {site}
+
+
+def test_one_accent_after_megabytes_of_ascii_settles_the_encoding(read):
+    with pytest.warns(Notice, match="Latin-1"):
+        table = read(("note,x\n" + f"{'a' * 1000},1.5\n" * 3000 + "é,2\n").encode("cp1252"))
+    assert table.cell(3000, 0) == "é"
+
+
+def test_compression_is_told_by_content_and_not_by_name(tmp_path):
+    (tmp_path / "plain.csv.gz").write_bytes(CLEAN.encode())
+    (tmp_path / "other.csv.gz").write_bytes(bz2.compress(CLEAN.encode()))
+    for path in tmp_path.iterdir():
+        assert_clean(read_table(path))
+
+
 def test_a_stated_encoding_is_used(read):
     assert read("масса\n1.5\n".encode("cp1251"), encoding="cp1251").names == ["масса"]
 
@@ -200,6 +239,7 @@ def test_a_stated_encoding_is_used(read):
         pytest.param("x,y\n1.5," + "a" * 200_000, "line 2: a field runs past", id="long field"),
         ("id,x\na,1.5\nb,2\nTotal,3.5\n", "line 4.*totals"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged archive"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:10] + b"\xff" * 40, "damaged archive"),
         (b"PAR1\x15\x04", "Parquet"),
         (bytes(range(256)), "not a text file"),
     ],
