@@ -7,7 +7,7 @@ gives the same run twice.
 import torch
 
 from cnf.experiment.config import Config
-from cnf.flow import fused
+from cnf.flow.backends.cpu_kernel import library as fused
 from solvers.methods.runge_kutta import TABLEAUS
 
 # The steps and the seconds of the shortest runs that gain.

@@ -11,7 +11,7 @@ from torch import Tensor
 from cnf.data.table import BLOCK_ROWS
 from cnf.errors import counted, listing, notify
 from cnf.experiment.progress import progress_bar
-from cnf.flow import fused
+from cnf.flow.backends.cpu_kernel import library as fused
 from cnf.flow.bases import base_sample
 from cnf.flow.model import CNF
 from cnf.flow.results import Derivatives

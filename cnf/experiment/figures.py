@@ -13,7 +13,7 @@ from cnf.data.files import atomic_write
 from cnf.errors import notify
 from cnf.experiment import folder as layout
 from cnf.experiment.run import Run
-from cnf.flow import fused
+from cnf.flow.backends.cpu_kernel import library as fused
 from cnf.plots import overview, training_curves
 from solvers import SolverError
 

@@ -8,6 +8,8 @@ from cnf.calculus.elementwise import Series
 
 
 class Sine(nn.Module):
+    """The sine, as a layer."""
+
     def forward(self, u: Tensor) -> Tensor:
         return torch.sin(u)
 
@@ -20,6 +22,7 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
     "sigmoid": nn.Sigmoid,
     "sine": Sine,
 }
+"""The choices of `MLP`'s `activation`, each with its layer."""
 
 _SERIES: dict[type, Series] = {
     nn.Tanh: elementwise.tanh,

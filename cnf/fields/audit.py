@@ -1,14 +1,26 @@
-"""A trial of a user's field, for what would make its densities or their derivatives wrong."""
+"""The audit of a user's field: a trial for randomness, batch mixing, kinks and cut graphs."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from cnf._torch_compat import BatchNorm, Dropout, can_read, has_spectral_norm, is_transformed
+from cnf._torch_compat import (
+    KINKS,
+    BatchNorm,
+    Dropout,
+    can_read,
+    has_spectral_norm,
+    is_transformed,
+    kink_name,
+    softplus_threshold,
+)
 from cnf.calculus.decompositions import decomposed
+from cnf.calculus.diagnostics import DerivativeError
+from cnf.calculus.elementwise import Softplus
 from cnf.calculus.memory import Widest
 from cnf.calculus.soundness import (
     Cuts,
@@ -18,17 +30,10 @@ from cnf.calculus.soundness import (
     refuse_unsound_graph,
     require_differentiable_backward,
 )
-from cnf.calculus.tape import Tape
-from cnf.fields.kinks import kinks_between
+from cnf.calculus.tape import Tape, graph_nodes
+from cnf.fields.base import Faults
 
 _Result = TypeVar("_Result")
-
-
-class Findings(NamedTuple):
-    width: int
-    kinks: list[str]
-    switches: bool
-    cut: bool
 
 
 def audit(
@@ -36,8 +41,8 @@ def audit(
     times: tuple[Tensor, Tensor],
     z: Tensor,
     module: nn.Module | None,
-) -> Findings:
-    """Refuse a field that is random or mixes samples; return its size and its faults on z's path.
+) -> tuple[int, Faults]:
+    """Refuse a field that is random or mixes samples; return its width and its faults.
 
     It runs at the first time. Finite differences, taken only on suspicion, use the second as well.
     """
@@ -51,7 +56,7 @@ def audit(
     scripted = any(isinstance(layer, torch.jit.ScriptModule) for _, layer in layers)
     at_times = [partial(velocity, t) for t in times]
 
-    def examine(watched: Tensor) -> Findings:
+    def examine(watched: Tensor) -> tuple[int, Faults]:
         with decomposed(), Widest(watched) as widest, Cuts() as cuts, Switches(watched) as switches:
             result = at_times[0](watched)
         refuse_unsound_graph([result], watched)
@@ -64,8 +69,8 @@ def audit(
         cut = suspect and any(is_cut(at_time, z) for at_time in at_times)
         for at_time in at_times:
             require_differentiable_backward(at_time, z, functions)
-        kinks = kinks_between(result, watched, module)
-        return Findings(widest.elements // max(len(z), 1), kinks, switches.found, cut)
+        kinks = _kinks_between(result, watched, module)
+        return widest.elements // max(len(z), 1), Faults(kinks, switches.found, cut)
 
     return _with_graph(examine, z)
 
@@ -77,9 +82,35 @@ def kinks_at(
 
     def examine(watched: Tensor) -> list[str]:
         with decomposed():
-            return kinks_between(velocity(watched), watched, module)
+            return _kinks_between(velocity(watched), watched, module)
 
     return _with_graph(examine, z)
+
+
+def refuse_kinks(kinks: Iterable[str]) -> None:
+    """Raise a `DerivativeError` that names the kinks, if there are any."""
+    if names := ", ".join(kinks):
+        raise DerivativeError(
+            f"The field has a kink in {names}, so the derivatives of log p would come out "
+            "wrong; use a smooth activation such as SiLU or tanh."
+        )
+
+
+def _kinks_between(velocity: Tensor, z: Tensor, module: nn.Module | None) -> list[str]:
+    """Name the kinks on the way from a watched z to the velocity, by their layers if possible."""
+    found = {name for node in graph_nodes([velocity], z) if (name := _kink(node))}
+    kinks = []
+    for kink in sorted(found):
+        layers = [] if module is None else module.named_modules(prefix="field")
+        types = KINKS.get(kink, ())
+        named = [f"{n} ({type(m).__name__})" for n, m in layers if isinstance(m, types)]
+        kinks += named or [re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kink).lower()]
+    return kinks
+
+
+def _kink(node: Any) -> str | None:
+    threshold = softplus_threshold(node)
+    return None if threshold and Softplus(threshold=threshold).smooth else kink_name(node)
 
 
 def _with_graph(examine: Callable[[Tensor], _Result], z: Tensor) -> _Result:
@@ -99,6 +130,7 @@ def _with_graph(examine: Callable[[Tensor], _Result], z: Tensor) -> _Result:
 
 
 def _unrepeatable(layer: nn.Module) -> str | None:
+    """Name what a layer's output depends on besides its input, if anything."""
     if isinstance(layer, BatchNorm) and (layer.training or layer.running_mean is None):
         return "the rest of its batch, as it does in training mode or without running statistics"
     if not layer.training:

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,10 +20,9 @@ from cnf.calculus.jet import Frame, Jet, Value, linear_map, plain
 from cnf.calculus.propagation import propagate, push_forward, try_rules
 from cnf.calculus.soundness import CUT_GRAPH
 from cnf.calculus.tape import Tape, non_inference
-from cnf.fields.audit import audit, kinks_at
-from cnf.fields.kinks import refuse_kinks
+from cnf.fields.audit import audit, kinks_at, refuse_kinks
+from cnf.fields.base import Block, Pullback, Weights
 from cnf.fields.mlp import MLP
-from cnf.fields.route import CONTEXT, Block, Pullback, Tensors
 
 # Among jets, an operation without a rule costs about this many that have one. Where such
 # operations would take most of the time, autodiff of the whole field is faster.
@@ -45,15 +45,21 @@ class _Caller(nn.Module):
 
 @dataclass(frozen=True, eq=False)
 class General:
+    """The route that calls a field as it is. Its weights are the module's own tensors."""
+
     field: Callable
     event: tuple[int, ...]
     takes_time: bool
     caller: _Caller
+    names: tuple[str, ...]
+    """The weights' names in `caller`."""
     traceable: bool = True
+    """Whether the divergence comes from jets rather than from autodiff."""
     smooth_only: bool = False
+    """Whether to refuse a kink that a solve meets, since derivatives of log p are being taken."""
 
-    def velocity(self, t: Tensor, z: Value, tensors: Tensors) -> Value:
-        velocity = self._call(self.field, t, z, tensors)
+    def velocity(self, t: Tensor, z: Value, weights: Weights, context: Tensor | None) -> Value:
+        velocity = self._call(self.field, t, z, weights, context)
         expected = (z.shape[0], *self.event)
         if not isinstance(velocity, Tensor | Jet) or velocity.shape != expected:
             got = tuple(velocity.shape) if hasattr(velocity, "shape") else type(velocity).__name__
@@ -62,45 +68,51 @@ class General:
             )
         return reshape(velocity, tuple(z.shape))
 
-    def with_divergence(self, t: Tensor, z: Value, tensors: Tensors) -> tuple[Value, Value]:
+    def with_divergence(
+        self, t: Tensor, z: Value, weights: Weights, context: Tensor | None
+    ) -> tuple[Value, Value]:
         if not self.smooth_only:
-            return self._with_divergence(t, z, tensors)
+            return self._with_divergence(t, z, weights, context)
         with noticing() as events:
-            result = self._with_divergence(t, z, tensors)
+            result = self._with_divergence(t, z, weights, context)
         # A field may take another path than at its audit. The jets' own rules are all smooth.
         by_jets = isinstance(z, Jet) if self.has_divergence else self.traceable
         if "autodiff" in events or not by_jets:
             owner = self.caller.owner
-            refuse_kinks(kinks_at(lambda u: self.velocity(t, u, tensors), plain(z), owner))
+            refuse_kinks(kinks_at(lambda u: self.velocity(t, u, weights, context), plain(z), owner))
         return result
 
     @property
     def has_divergence(self) -> bool:
         return callable(getattr(self.field, "divergence", None))
 
-    def _with_divergence(self, t: Tensor, z: Value, tensors: Tensors) -> tuple[Value, Value]:
+    def _with_divergence(
+        self, t: Tensor, z: Value, weights: Weights, context: Tensor | None
+    ) -> tuple[Value, Value]:
         if self.has_divergence:
+            methods = self.velocity, self._own_divergence
             velocity, divergence = propagate(
-                lambda u: (self.velocity(t, u, tensors), self._own_divergence(t, u, tensors)),
-                z,
-                scalars=[1],
+                lambda u: [method(t, u, weights, context) for method in methods], z, scalars=[1]
             )
             return velocity, divergence
-        if self.traceable and (traced := self._traced(t, z, tensors, axes(z))) is not None:
+        traced = self._traced(t, z, weights, context, axes(z)) if self.traceable else None
+        if traced is not None:
             return traced.value, linear_map(_trace, traced.first, broadcasts=True)
 
         def by_rows(point: Tensor) -> list[Tensor]:
-            velocity, pullback = self.with_pullback(t, point, tensors)
+            velocity, pullback = self.with_pullback(t, point, weights, context)
             return [velocity, _trace(pullback(axes(point)))]
 
         velocity, divergence = push_forward(by_rows, [z], scalars=[1])
         return velocity, divergence
 
-    def with_pullback(self, t: Tensor, z: Tensor, tensors: Tensors) -> tuple[Tensor, Pullback]:
+    def with_pullback(
+        self, t: Tensor, z: Tensor, weights: Weights, context: Tensor | None
+    ) -> tuple[Tensor, Pullback]:
         with Tape() as tape:
             z = tape.watch(z)
             with decomposed():
-                velocity = self.velocity(t, z, tensors)
+                velocity = self.velocity(t, z, weights, context)
 
         def pullback(vectors: Tensor) -> Tensor:
             rows = [tape.gradient([velocity], [z], [v], last=True)[0] for v in vectors]
@@ -108,13 +120,19 @@ class General:
 
         return tape.result(velocity), pullback
 
-    def _traced(self, t: Tensor, z: Value, tensors: Tensors, directions: Tensor) -> Jet | None:
-        frame = Frame("none")
-        found = try_rules(lambda u: [self.velocity(t, u, tensors)], Jet(z, directions, None, frame))
-        return None if found is None else as_jet(found[0], frame, len(directions))
+    def _traced(
+        self, t: Tensor, z: Value, weights: Weights, context: Tensor | None, directions: Tensor
+    ) -> Jet | None:
+        """Return the velocity's jet along the directions, or `None` if jets cannot follow."""
+        seed = Jet(z, directions, None, Frame("none"))
+        found = try_rules(lambda u: [self.velocity(t, u, weights, context)], seed)
+        return None if found is None else as_jet(found[0], seed.frame, len(directions))
 
-    def _own_divergence(self, t: Tensor, z: Value, tensors: Tensors) -> Value:
-        divergence = self._call(self.field.divergence, t, z, tensors)  # type: ignore[attr-defined]
+    def _own_divergence(
+        self, t: Tensor, z: Value, weights: Weights, context: Tensor | None
+    ) -> Value:
+        field: Any = self.field
+        divergence = self._call(field.divergence, t, z, weights, context)
         if tuple(divergence.shape) not in ((), (z.shape[0],), (z.shape[0], 1)):
             raise ValueError(
                 f"The field's divergence must give one number a sample, ({z.shape[0]},), "
@@ -122,17 +140,17 @@ class General:
             )
         return divergence.reshape(-1).expand(z.shape[0]) if z.shape[0] else z.sum(-1)
 
-    def _call(self, method: Callable, t: Tensor, z: Value, tensors: Tensors) -> Any:
+    def _call(
+        self, method: Callable, t: Tensor, z: Value, weights: Weights, context: Tensor | None
+    ) -> Any:
         z = reshape(z.clone(), (z.shape[0], *self.event))  # The field may write to its input.
         args = [t, z] if self.takes_time else [z]
-        args += [tensors[CONTEXT]] if CONTEXT in tensors else []
+        args += [] if context is None else [context]
         # An adjoint may hand us stand-ins, or call after `functional_call` has put others back.
-        current = self.caller.tensors()
-        if all(current[name] is tensors[name] for name in current):
+        current, given = self.caller.tensors(), dict(zip(self.names, weights, strict=True))
+        if all(current[name] is given[name] for name in current):
             return method(*args)
-        return functional_call(
-            self.caller, {name: tensors[name] for name in current}, (method, *args)
-        )
+        return functional_call(self.caller, given, (method, *args))
 
 
 def general_block(
@@ -143,35 +161,36 @@ def general_block(
     context: Tensor | None,
     *,
     divergence: bool,
+    smooth_only: bool,
 ) -> Block:
-    """Bind a field's current tensors, and try it out on the points z at these times."""
+    """Bind any field to the general route, and audit it on the points z at these times."""
     owner = field if isinstance(field, nn.Module) else getattr(field, "__self__", None)
     caller = _Caller(owner if isinstance(owner, nn.Module) else None)
     least, most = _arity(field)
     if least > 2 and context is None:
         raise ValueError("The field is field(t, z, context), but no context= was passed.")
     takes_context = field.context_dim > 0 if type(field) is MLP else most > 2
-    route = General(field, event, most > 1, caller)
-    own = {name: non_inference(tensor) for name, tensor in caller.tensors().items()}
-
-    def tensors(context: Tensor | None) -> Tensors:
-        return {**own, CONTEXT: context} if takes_context and context is not None else own
-
-    bound = tensors(context)
-    findings = audit(lambda t, u: route.velocity(t, u, bound), times, plain(z), caller.owner)
+    context, tensors = context if takes_context else None, caller.tensors()
+    route = General(field, event, most > 1, caller, tuple(tensors))
+    weights = tuple(map(non_inference, tensors.values()))
+    velocity = partial(route.velocity, weights=weights, context=context)
+    width, faults = audit(velocity, times, plain(z), caller.owner)
     differentiates = divergence and not route.has_divergence
-    if findings.cut and (differentiates or torch.is_grad_enabled()):
+    if faults.cut and (differentiates or torch.is_grad_enabled()):
         raise DerivativeError(f"The field {CUT_GRAPH}")
-    width = findings.width
+    traceable = True
     if differentiates:
         width *= math.prod(event)
         with torch.no_grad(), tally() as numbers:
-            traced = route._traced(times[0], z, bound, axes(z, range(1)))
+            traced = route._traced(times[0], z, weights, context, axes(z, range(1)))
         pays = numbers["by autodiff"] * _FALLBACK_COST <= numbers["by rule"]
-        route = replace(route, traceable=traced is not None and pays)
-    return Block(
-        route, tensors, width, takes_context, findings.kinks, findings.switches, findings.cut
-    )
+        traceable = traced is not None and pays
+    route = replace(route, traceable=traceable, smooth_only=smooth_only)
+    return Block(route, weights, width, _unchanged if takes_context else None, faults=faults)
+
+
+def _unchanged(context: Tensor | None) -> Tensor | None:
+    return context
 
 
 def _arity(field: Callable) -> tuple[int, float]:

@@ -5,27 +5,46 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from cnf.checks import positive_number, whole_number
 from cnf.fields.activations import ACTIVATIONS
+from cnf.fields.base import Block
+from cnf.fields.mlp_closed_form import (
+    AffineTerm,
+    Perceptron,
+    bind_layers,
+    chebyshev,
+    is_perceptron,
+    shifts_and_gates,
+)
 
 TIME_MODES = ("none", "concat", "gate")
+"""The choices of `MLP`'s `time`."""
 
 
 class MLP(nn.Module):
-    """A multilayer perceptron whose divergence and jets have closed forms.
+    """A multilayer perceptron as a vector field, whose divergence and jets have closed forms.
 
-    It is called as `field(t, z)` or `field(t, z, context)`. Time and context reach every hidden
-    layer: as act(W h + b + shift) under `time="concat"`, and as act((W h + b) * gate + shift)
-    under `time="gate"`. Under `time="none"` the context alone shifts the layers. `affine=True`
-    adds A(t) z + b(t), which starts at zero.
+    Shifts, the gates' logits and the affine term are polynomials in t, held in the Chebyshev basis.
 
-    Shifts, the gates' logits, A and b are polynomials in t of degree `time_degree`, held in the
-    Chebyshev basis of [0, `t1`].
+    Args:
+        dim: The number of coordinates.
+        hidden: The hidden layers' widths. With one or two, the exact trace has no factor `dim` in
+            its cost.
+        activation: `"silu"`, `"tanh"`, `"softplus"`, `"gelu"`, `"sigmoid"` or `"sine"`.
+        time: How time and context reach each hidden layer. `"gate"` makes it
+            act((W h + b) * gate + shift), and `"concat"` act(W h + b + shift). Under `"none"` the
+            context alone gives shifts.
+        context_dim: The number of the context's features, or 0 for no context.
+        affine: Whether to add A(t) z + b(t), which starts at zero.
+        time_degree: The degree of the polynomials in t.
+        t1: The end of the span [0, `t1`] that their basis is made for.
 
-    >>> import cnf, torch
-    >>> cnf.MLP(2, (16, 16))(torch.tensor(0.5), torch.zeros(5, 2)).shape
-    torch.Size([5, 2])
+    Examples:
+        >>> import cnf, torch
+        >>> cnf.MLP(2, (16, 16))(torch.tensor(0.5), torch.zeros(5, 2)).shape
+        torch.Size([5, 2])
     """
 
     def __init__(
@@ -69,6 +88,13 @@ class MLP(nn.Module):
             nn.init.zeros_(self.affine.bias)
 
     def forward(self, t: Tensor | float, z: Tensor, context: Tensor | None = None) -> Tensor:
+        """Return the velocity, shaped like z.
+
+        Args:
+            t: One time, or one for each sample.
+            z: Points `(..., dim)`.
+            context: Features `(..., context_dim)`, if the field takes any.
+        """
         self.check_context(context)
         t = t.to(z.dtype) if isinstance(t, Tensor) else z.new_full((), t)
         if t.ndim and (t.ndim == 1 < z.ndim or t.shape == z.shape[:-1]):
@@ -94,6 +120,7 @@ class MLP(nn.Module):
         return velocity + (terms * basis[..., None]).sum(-2)
 
     def check_context(self, context: Tensor | None) -> None:
+        """Raise a `ValueError` unless `context` has `context_dim` features."""
         given = 0 if context is None else context.shape[-1]
         if given != self.context_dim:
             got = "none" if context is None else f"one of shape {tuple(context.shape)}"
@@ -105,28 +132,35 @@ class MLP(nn.Module):
     def extra_repr(self) -> str:
         return f"dim={self.dim}, time={self.time!r}, context_dim={self.context_dim}"
 
+    def _bind_route(self, event: tuple[int, ...], *, divergence: bool) -> Block | None:
+        """Bind the closed form, unless a layer has been replaced by one that it does not know."""
+        layers = [each for layer in self.layers for each in (layer, self.activation)][:-1]
+        extras = [layer for layer in (self.conditioning, self.affine) if layer is not None]
+        if hasattr(self, "divergence") or not is_perceptron([*layers, *extras], event):
+            return None
+        dim, degree = event[0], self.time_degree
+        activations, weights, width = bind_layers(layers, dim, divergence=divergence)
+        if self.conditioning is not None and degree:
+            weights = weights._replace(time=self.conditioning.weight[:, :degree])
+        if self.affine is not None:
+            matrices = self.affine.weight.unflatten(0, (-1, dim))
+            traces = matrices.diagonal(0, 1, 2).sum(-1)
+            biases = self.affine.bias.unflatten(0, (-1, dim))
+            weights = weights._replace(affine=AffineTerm(matrices, traces, biases))
+        route = Perceptron(activations, degree, self.t1)
+        encode = self._encode_context if self.context_dim else None
+        return Block(route, weights, width, encode, compilable=True)
+
+    def _encode_context(self, context: Tensor | None) -> Tensor:
+        """Return the context's part of the conditioning, which stays the same over a solve."""
+        self.check_context(context)
+        assert context is not None
+        assert self.conditioning is not None
+        return functional.linear(context, self.conditioning.weight[:, self.time_degree :])
+
 
 def _batch_first(features: Tensor, z: Tensor) -> Tensor:
     """Line up each sample's features with z's first axes, when its events have several."""
     if not 2 <= features.ndim < z.ndim:
         return features
     return features[(..., *[None] * (z.ndim - features.ndim), slice(None))]
-
-
-def chebyshev(t: Tensor, degree: int, t1: float) -> Tensor:
-    """Return T_0..T_degree of t, which is `()` or `(..., 1)`, along the last axis."""
-    centred = torch.atleast_1d(t) * (2 / t1) - 1
-    terms = [torch.ones_like(centred), centred]
-    while len(terms) <= degree:
-        terms.append(2 * centred * terms[-1] - terms[-2])
-    return torch.cat(terms[: degree + 1], -1)
-
-
-def shifts_and_gates(
-    conditioning: Tensor, hidden: Sequence[int]
-) -> tuple[Sequence[Tensor], Sequence[Tensor] | None]:
-    """Split the conditioning layer's output into each hidden layer's shift and gate."""
-    if conditioning.shape[-1] == sum(hidden):
-        return conditioning.split(list(hidden), -1), None
-    shifts, logits = conditioning.chunk(2, -1)
-    return shifts.split(list(hidden), -1), (2 * logits.sigmoid()).split(list(hidden), -1)

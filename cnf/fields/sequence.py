@@ -14,17 +14,23 @@ _CELLS = {"gru": nn.GRUCell, "lstm": nn.LSTMCell}
 
 
 class SequenceEncoder(nn.Module):
-    """Summarises sequences `(..., steps, input_dim)` as contexts of size `context_dim`.
+    """A recurrent network that summarises sequences as a flow's contexts.
 
     Each call also returns its carry. Passing it to the next call continues the sequence, with
-    gradients that reach the earlier chunks unless the carry is detached. `checkpoint=True` keeps
-    only each step's carry for the backward pass.
+    gradients that reach the earlier chunks unless the carry is detached.
 
-    >>> import cnf, torch
-    >>> encoder = cnf.SequenceEncoder(3, 8)
-    >>> context, carry = encoder(torch.zeros(5, 10, 3))
-    >>> context.shape
-    torch.Size([5, 8])
+    Args:
+        input_dim: The number of features of each step.
+        context_dim: The size of the hidden state, which is the context.
+        cell: `"gru"` or `"lstm"`.
+        checkpoint: Whether to keep only each step's carry for the backward pass.
+
+    Examples:
+        >>> import cnf, torch
+        >>> encoder = cnf.SequenceEncoder(3, 8)
+        >>> context, carry = encoder(torch.zeros(5, 10, 3))
+        >>> context.shape
+        torch.Size([5, 8])
     """
 
     def __init__(
@@ -39,7 +45,12 @@ class SequenceEncoder(nn.Module):
         self.checkpoint = checkpoint
 
     def forward(self, sequence: Tensor, carry: Carry | None = None) -> tuple[Tensor, Carry]:
-        """Return the context after the last step, `(..., context_dim)`, and the carry."""
+        """Return the context after the last step, `(..., context_dim)`, and the carry.
+
+        Args:
+            sequence: Steps `(..., steps, input_dim)`.
+            carry: What the call on the previous chunk returned, if there was one.
+        """
         carry, _ = self._scan(sequence, carry, "last")
         return _output(carry), carry
 
@@ -47,6 +58,10 @@ class SequenceEncoder(nn.Module):
         """Return the context before each step, `(..., steps, context_dim)`, and the carry.
 
         `flow.log_prob(sequence, context=contexts)` is then each step's density given its past.
+
+        Args:
+            sequence: Steps `(..., steps, input_dim)`.
+            carry: What the call on the previous chunk returned, if there was one.
         """
         carry, outputs = self._scan(sequence, carry, "all")
         if not sequence.shape[-2]:

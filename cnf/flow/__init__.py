@@ -1,1 +1,1 @@
-"""The flow, its augmented ODE systems, bases, transforms and trace estimators."""
+"""The flow, its augmented ODEs and their back ends, bases, transforms and trace estimators."""

@@ -1,4 +1,4 @@
-"""The distribution at t = 0, seen from flat points `(batch, dim)`."""
+"""The base distribution: its samples, and its log-density at flat points `(batch, dim)`."""
 
 import math
 from typing import Any
@@ -9,13 +9,15 @@ from torch.distributions import Distribution, transform_to
 
 from cnf.calculus.algebra import add, multiply, reshape, total, where
 from cnf.calculus.diagnostics import DerivativeError, quietly
-from cnf.calculus.jet import Value, plain
+from cnf.calculus.directions import as_jet, axes, symmetric
+from cnf.calculus.jet import Frame, Jet, Value, plain
 from cnf.calculus.propagation import propagate
-from cnf.flow.placement import tensors_in
-from cnf.flow.support import all_of_sample
+from cnf.calculus.tape import value_and_pullback
+from cnf.flow.distribution_utils import all_of_sample, tensors_in
 
 
 def check_base(base: Distribution | None, event: tuple[int, ...]) -> None:
+    """Raise unless `base` is `None` or a distribution whose shape is the end of the event's."""
     if base is None:
         return
     if not isinstance(base, Distribution):
@@ -49,6 +51,21 @@ def base_log_prob(base: Distribution | None, z: Value, event: tuple[int, ...]) -
         (log_prob,) = propagate(per_sample, z, scalars=[0])
     excluded = point.new_full(point.shape[:1], -math.inf)
     return where(inside, log_prob, excluded.where(all_of_sample(~point.isnan()), math.nan))
+
+
+def base_derivatives(
+    base: Distribution | None, z: Tensor, event: tuple[int, ...], *, hessian: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return log p_0(z), its score and, if asked, its Hessian's rows, `(dim, batch, dim)`."""
+    if not hessian:
+        (log_prob,), score = value_and_pullback(
+            lambda point: (base_log_prob(base, point, event),), z, (z.new_ones(len(z)),)
+        )
+        return log_prob, score, None
+    dim, frame = z.shape[1], Frame("pairs")
+    jet = as_jet(base_log_prob(base, Jet(z, axes(z), None, frame), event), frame, dim)
+    first, pairs = jet.rows()
+    return plain(jet), first.T.contiguous(), symmetric(pairs, dim).transpose(1, 2).contiguous()
 
 
 def outside_base(base: Distribution, z: Tensor, event: tuple[int, ...]) -> Tensor:

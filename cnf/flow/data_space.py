@@ -8,16 +8,20 @@ from torch.distributions import Transform
 
 from cnf.calculus.algebra import reshape, total, where
 from cnf.calculus.diagnostics import quietly
-from cnf.calculus.directions import as_jet
+from cnf.calculus.directions import as_jet, axes, symmetric
 from cnf.calculus.jet import Frame, Jet, Value, plain
 from cnf.calculus.propagation import propagate
-from cnf.flow.support import reachable
+from cnf.calculus.tape import value_and_pullback
+from cnf.flow.distribution_utils import reachable
 from solvers.trusted import detach
 
 
 @dataclass(frozen=True)
 class DataSpace:
-    """Empty batches never reach the transform, since torch's cannot reshape them."""
+    """A flow's transform, from its points y to the data's x, on tensors and jets.
+
+    Empty batches never reach the transform, since torch's cannot reshape them.
+    """
 
     transform: Transform
     event: tuple[int, ...]
@@ -45,17 +49,46 @@ class DataSpace:
         return y, log_det, outside
 
     def to_data(self, y: Value) -> Value:
+        """Return the data's points x."""
         return reshape(self.transform(self._shaped(y)), tuple(y.shape)) if len(y) else y
 
     def log_det(self, y: Tensor, x: Tensor) -> Tensor:
+        """Return log |det dx/dy|."""
         return self._log_det(self._shaped(y), self._shaped(x)) if len(y) else total(y)
 
     def push(self, y: Tensor, velocity: Tensor) -> Tensor:
-        """Return a velocity at the flow's points y as the data's points feel it."""
+        """Return the pushforward of a velocity at the flow's points y to the data's space."""
         frame = Frame("none")
         with quietly():
             (x,) = propagate(lambda u: [self.to_data(u)], Jet(y, velocity[None], None, frame))
         return as_jet(x, frame, 1).first[0]
+
+    def log_det_rate(self, x: Tensor, velocity: Tensor) -> Tensor:
+        """Return the rate of log |det dx/dy| at data points that move with this velocity."""
+        frame = Frame("none")
+        return as_jet(self.to_flow(Jet(x, velocity[None], None, frame))[1], frame, 1).first[0]
+
+    def push_derivatives(
+        self, y: Tensor, log_prob: Tensor, score: Tensor, hessian: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """Return x, log p and its derivatives there, by the chain rule from the flow's space."""
+        x = self.to_data(y)
+        log_prob, ones = log_prob - self.log_det(y, x), torch.ones_like(log_prob)
+        if hessian is None:
+            return (
+                x,
+                log_prob,
+                value_and_pullback(lambda u: self.to_flow(u)[:2], x, (score, -ones))[1],
+            )
+        dim, frame = x.shape[1], Frame("pairs")
+        jets = self.to_flow(Jet(x, axes(x), None, frame))[:2]
+        inverse, log_det = [as_jet(jet, frame, dim) for jet in jets]
+        gradient, pairs = [
+            (of_inverse * score).sum(-1) - of_log_det
+            for of_inverse, of_log_det in zip(inverse.rows(), log_det.rows(), strict=True)
+        ]
+        stretched = torch.einsum("ibk,bkl,jbl->bij", inverse.first, hessian, inverse.first)
+        return x, log_prob, gradient.T, stretched + symmetric(pairs, dim).permute(2, 0, 1)
 
     def _shaped(self, flat: Value) -> Value:
         return reshape(flat, (flat.shape[0], *self.event))
@@ -66,6 +99,7 @@ class DataSpace:
 
 
 def check_transform(transform: Transform | None, event: tuple[int, ...]) -> None:
+    """Raise unless `transform` is `None` or a bijection of such events."""
     if transform is None:
         return
     if not isinstance(transform, Transform):

@@ -1,23 +1,20 @@
 """A flow as a `torch.distributions.Distribution`."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-if TYPE_CHECKING:
-    from cnf.flow.model import CNF
-
 
 class FlowDistribution(Distribution):
-    """A flow's density at a given time and context, whose leading axes are the batch shape."""
+    """A `CNF`'s density at a given time and context, whose leading axes are the batch shape."""
 
     has_rsample = True
 
     def __init__(
-        self, flow: "CNF", context: Tensor | None, t: float | Tensor | None, batch: Any = ()
+        self, flow: Any, context: Tensor | None, t: float | Tensor | None, batch: Any = ()
     ) -> None:
         self.flow, self.context, self.t = flow, context, t
         batch = torch.broadcast_shapes(

@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 
 from cnf.checks import whole_number
-from cnf.fields.route import Pullback
+from cnf.fields.base import Pullback
 
 NOISES = ("rademacher", "gaussian")
+"""The choices of an estimator's `noise`."""
 
 
 @dataclass(frozen=True)
 class Estimator:
+    """The base of the stochastic trace estimators, which a flow takes as its `trace`."""
+
     probes: int = 1
     noise: str = "rademacher"
 
@@ -25,7 +28,12 @@ class Estimator:
             raise ValueError(f"noise must be one of {list(NOISES)}, got {self.noise!r}.")
 
     def draw(self, like: Tensor, generator: torch.Generator | None) -> Tensor:
-        """Return probes `(probes, *like.shape)`, independent for each sample."""
+        """Return probes `(probes, *like.shape)`, which the training pass takes as `probe`.
+
+        Args:
+            like: The points, whose shape, dtype and device the probes get.
+            generator: The source of randomness, or `None` for torch's default.
+        """
         probes = like.new_empty((self.probes, *like.shape))
         if self.noise == "gaussian":
             return probes.normal_(generator=generator)
@@ -38,7 +46,12 @@ class Estimator:
 
 @dataclass(frozen=True)
 class Hutchinson(Estimator):
-    """The mean of v' Df v over random probes v, `"rademacher"` signs or `"gaussian"`."""
+    """Hutchinson's trace estimator: the mean of v' Df v over random probes v.
+
+    Args:
+        probes: The number of probes for each sample. Each takes one Jacobian product.
+        noise: `"rademacher"` for random signs, or `"gaussian"`.
+    """
 
     def estimate(self, probes: Tensor, products: Tensor, pullback: Pullback) -> Tensor:
         return (probes * products).sum(-1).mean(0)
@@ -46,9 +59,13 @@ class Hutchinson(Estimator):
 
 @dataclass(frozen=True)
 class HutchPlusPlus(Estimator):
-    """Hutch++: exact on the subspace that half of the probes find, and Hutchinson's beyond it.
+    """The Hutch++ trace estimator, which gains most where Df is close to low rank.
 
-    It takes 1.5 Jacobian products a probe, and gains most where Df is close to low rank.
+    It is exact on the subspace that half of the probes find, and Hutchinson's beyond it.
+
+    Args:
+        probes: The number of probes for each sample, at least 2. Each takes 1.5 Jacobian products.
+        noise: `"rademacher"` for random signs, or `"gaussian"`.
     """
 
     probes: int = 2

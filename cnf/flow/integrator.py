@@ -1,9 +1,8 @@
-"""Carrying a state through a flow's blocks of time."""
+"""Integrating a state through a flow's blocks of time."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -11,18 +10,29 @@ import torch
 from torch import Tensor
 
 from cnf._torch_compat import can_read
-from cnf.fields.closed_form import ClosedForm
-from cnf.fields.route import Block, Route, Tensors
-from cnf.flow.compiled import CompiledSystem
-from cnf.flow.fused.solve import solve_fused
+from cnf.fields.base import Block
+from cnf.flow import backends
+from cnf.flow.backends.base import Request, Result
+from cnf.flow.dynamics import (
+    DensityState,
+    Dynamics,
+    Inputs,
+    Layout,
+    Parts,
+    System,
+    TransportState,
+    flatten,
+)
 from cnf.flow.query import Query
-from cnf.flow.systems import State, System
-from solvers import Solution, Solver, solve
+from solvers import Solver
 
 
 @dataclass(frozen=True)
 class Integrator:
-    """Blocks share [0, t1] equally, and a boundary belongs to the earlier one."""
+    """Cuts a solve at the boundaries between blocks, and hands each piece to a back end.
+
+    Blocks share [0, t1] equally, and a boundary belongs to the earlier one.
+    """
 
     blocks: Sequence[Block]
     t1: float
@@ -32,114 +42,113 @@ class Integrator:
 
     def carry(
         self,
-        make_system: Callable[[Route], System],
-        state: State,
+        dynamics: Dynamics,
+        state: DensityState,
         query: Query,
         *,
         to_base: bool,
-        extra: Tensors | None = None,
-    ) -> State:
+        probes: Tensor | None = None,
+        scales: Parts = (),
+    ) -> DensityState:
         """Integrate between the query's time and the base, in the direction that `to_base` says."""
-        spans = list(self._spans(query.t))
-        state = _swap_rows(state)
+        spans, (layout, parts) = list(self._spans(query.t)), _for_solver(state)
         for block, start, stop in reversed(spans) if to_base else spans:
-            tensors = {**block.tensors(query.context), **(extra or {})}
-            t0, t1 = (stop, start) if to_base else (start, stop)
-            state = self._advance(make_system, block, tensors, state, t0, t1)
-        return _swap_rows(state)
+            inputs = Inputs(block.weights, _context(block, query), probes, scales)
+            span = (stop, start) if to_base else (start, stop)
+            parts = self._solve(block, dynamics, layout, parts, inputs, span).state
+        return layout.fill(layout.swap_rows(parts))
 
-    def path(
-        self,
-        make_system: Callable[[Route], System],
-        state: State,
-        query: Query,
-        times: list[float] | Tensor,
-    ) -> State:
-        """Return the states at `times` on the way from the base, each as `(times, batch, ...)`."""
-        state = _swap_rows(state)
-        saved: State = ()
+    def follow(
+        self, dynamics: Dynamics, state: TransportState, query: Query, times: list[float] | Tensor
+    ) -> Parts:
+        """Return the state's parts at `times` on the way from the base, as `(times, batch, ...)`.
+
+        Fixed steps land on a matrix of times, `(blocks, times)`. Other times are interpolated.
+        """
+        if not isinstance(times, Tensor):
+            return self._interpolate(dynamics, state, query, times)
+        if times.ndim == 1 or self.solver.steps is None:
+            return self._interpolate(dynamics, state, query, times.flatten())
+        # A block's steps are shared out between its times.
+        solver = replace(self.solver, steps=math.ceil(self.solver.steps / times.shape[1]))
+        return replace(self, solver=solver)._land(dynamics, state, query, times)
+
+    def evaluate(self, dynamics: Dynamics, z: Tensor, query: Query) -> Parts:
+        """Return the parts of the rate at points z, each in the block that its time falls in."""
+        rates: Parts = ()
+        spans = list(self._spans(query.t))
+        for block, start, stop in spans if isinstance(query.t, Tensor) else spans[-1:]:
+            t = stop if isinstance(stop, Tensor) else z.new_full((), stop)
+            inputs = Inputs(block.weights, _context(block, query))
+            rate = dynamics(block.route, t[:, None] if t.ndim else t, DensityState(z), inputs)
+            found = flatten(rate)[1]
+            rates = _choose(torch.as_tensor(query.t > start), found, rates) if rates else found
+        return rates
+
+    def _interpolate(
+        self, dynamics: Dynamics, state: TransportState, query: Query, times: list[float] | Tensor
+    ) -> Parts:
+        layout, parts = _for_solver(state)
+        saved: Parts = ()
         # Times that cannot be read may be anywhere in the span.
         for block, start, stop in self._spans(self.t1 if isinstance(times, Tensor) else max(times)):
             if isinstance(times, Tensor):
                 within: Any = times.clamp(start, float(stop))
             else:
                 within = [min(max(t, start), stop) for t in times]
-            tensors = block.tensors(query.context)
-            solution = self._solve(make_system, block, tensors, state, start, stop, within)
-            state, found = solution.y, solution.saved
-            if saved:
-                found = _choose(_later(times, start, state[0]), found, saved)
-            saved = found
+            inputs = Inputs(block.weights, _context(block, query))
+            parts, found = self._solve(
+                block, dynamics, layout, parts, inputs, (start, stop), within
+            )
+            saved = _choose(_later(times, start, state.z), found, saved) if saved else found
         return saved
 
-    def walk(
-        self, make_system: Callable[[Route], System], state: State, query: Query, knots: Tensor
-    ) -> State:
-        """Return the states at rising times `(blocks, times)`, with fixed steps that land on them.
-
-        A block's steps are shared out between its times, and one more leads on to the next block.
-        """
-        assert self.solver.steps is not None
-        steps = math.ceil(self.solver.steps / knots.shape[1])
-        stepper = replace(self, solver=replace(self.solver, steps=steps))
-        state, saved = _swap_rows(state), []
+    def _land(
+        self, dynamics: Dynamics, state: TransportState, query: Query, times: Tensor
+    ) -> Parts:
+        """Solve from each time to the next, and from a block's last one to that block's end."""
+        (layout, parts), saved = _for_solver(state), []
         # One read here spares each solve a check of its times, and each stage a product.
-        rows: Any = knots.tolist() if can_read(knots) and not knots.requires_grad else knots
-        for (block, start, stop), times in zip(self._spans(self.t1), rows, strict=True):
-            tensors = block.tensors(query.context)
-            for t0, t1 in pairwise([start, *times]):
-                state = stepper._solve(make_system, block, tensors, state, t0, t1).y
-                saved.append(state)
+        rows: Any = times.tolist() if can_read(times) and not times.requires_grad else times
+        for (block, start, stop), row in zip(self._spans(self.t1), rows, strict=True):
+            inputs = Inputs(block.weights, _context(block, query))
+            for span in pairwise([start, *row]):
+                parts = self._solve(block, dynamics, layout, parts, inputs, span).state
+                saved.append(parts)
             if block is not self.blocks[-1]:
-                state = stepper._solve(make_system, block, tensors, state, times[-1], stop).y
+                parts = self._solve(block, dynamics, layout, parts, inputs, (row[-1], stop)).state
         return tuple(map(torch.stack, zip(*saved, strict=True)))
-
-    def evaluate(self, make_system: Callable[[Route], System], z: Tensor, query: Query) -> State:
-        """Return a system's rate at points z, in the block that each sample's time falls in."""
-        rates: State = ()
-        spans = list(self._spans(query.t))
-        for block, start, stop in spans if isinstance(query.t, Tensor) else spans[-1:]:
-            t = stop if isinstance(stop, Tensor) else z.new_full((), stop)
-            t = t[:, None] if t.ndim else t
-            found = make_system(block.route)(t, (z,), block.tensors(query.context))
-            rates = _choose(torch.as_tensor(query.t > start), found, rates) if rates else found
-        return rates
-
-    def _advance(
-        self,
-        make_system: Callable[[Route], System],
-        block: Block,
-        tensors: Tensors,
-        state: State,
-        t0: float | Tensor,
-        t1: float | Tensor,
-    ) -> State:
-        """Return the state at t1, from the fused kernel if that can give it."""
-        if self.compiled:
-            system = make_system(block.route)
-            rate, budget = partial(_rate, system, tuple(tensors)), self.memory_budget
-            if found := solve_fused(system, rate, state, tensors, (t0, t1), self.solver, budget):
-                return found
-        return self._solve(make_system, block, tensors, state, t0, t1).y
 
     def _solve(
         self,
-        make_system: Callable[[Route], System],
         block: Block,
-        tensors: Tensors,
-        state: State,
-        t0: float | Tensor,
-        t1: float | Tensor,
-        save_at: Any = None,
-    ) -> Solution:
-        system: Any = make_system(block.route)
-        if self.compiled and isinstance(block.route, ClosedForm):
-            system = CompiledSystem(system, block.width, len(state), tuple(tensors))
-        rate, args = partial(_rate, system, tuple(tensors)), tuple(tensors.values())
-        return solve(rate, state, t0, t1, self.solver, args=args, save_at=save_at)
+        dynamics: Dynamics,
+        layout: Layout,
+        state: Parts,
+        inputs: Inputs,
+        span: tuple[float | Tensor, float | Tensor],
+        save_at: list[float] | Tensor | None = None,
+    ) -> Result:
+        input_layout, tensors = flatten(inputs)
+        request = Request(
+            block=block,
+            dynamics=dynamics,
+            solver=self.solver,
+            device=state[0].device,
+            dtype=state[0].dtype,
+            gradients=torch.is_grad_enabled() and any(x.requires_grad for x in state + tensors),
+            system=System(dynamics, block.route, layout, input_layout),
+            state=state,
+            inputs=tensors,
+            t0=span[0],
+            t1=span[1],
+            save_at=save_at,
+            memory_budget=self.memory_budget,
+        )
+        return backends.solve(request) if self.compiled else backends.EAGER.solve(request)
 
     def _spans(self, t: float | Tensor) -> Iterator[tuple[Block, float, float | Tensor]]:
-        """Yield each block that [0, t] reaches, with its share of that interval."""
+        """Yield each block that [0, t] reaches, with its part of that interval."""
         count = len(self.blocks)
         for index, block in enumerate(self.blocks):
             start, stop = self.t1 * index / count, self.t1 * (index + 1) / count
@@ -153,19 +162,13 @@ class Integrator:
             yield block, start, torch.where(t > start, reach, start) if index else reach
 
 
-def _rate(
-    system: Callable[[Tensor, State, Tensors], State],
-    names: tuple[str, ...],
-    t: Tensor,
-    state: State,
-    *tensors: Tensor,
-) -> State:
-    return _swap_rows(system(t, _swap_rows(state), dict(zip(names, tensors, strict=True))))
+def _for_solver(state: DensityState | TransportState) -> tuple[Layout, Parts]:
+    layout, parts = flatten(state)
+    return layout, layout.swap_rows(parts)
 
 
-def _swap_rows(state: State) -> State:
-    """Go between the systems' layout, rows first, and the solver's, batch first."""
-    return tuple(part.transpose(0, 1) if part.ndim == 3 else part for part in state)
+def _context(block: Block, query: Query) -> Tensor | None:
+    return None if block.encode_context is None else block.encode_context(query.context)
 
 
 def _later(times: list[float] | Tensor, start: float, like: Tensor) -> Tensor:
@@ -174,7 +177,7 @@ def _later(times: list[float] | Tensor, start: float, like: Tensor) -> Tensor:
     return torch.stack([like.new_full((), t > start, dtype=torch.bool) for t in times])
 
 
-def _choose(condition: Tensor, new: State, old: State) -> State:
+def _choose(condition: Tensor, new: Parts, old: Parts) -> Parts:
     """Take from `new` where a condition holds, which is shared or runs along the first axis."""
     return tuple(
         torch.where(condition.reshape(-1, *[1] * (a.ndim - 1)), a, b)

@@ -1,7 +1,7 @@
 """The continuous normalizing flow."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import suppress
 from dataclasses import replace
 from functools import wraps
 from typing import Any, Literal, ParamSpec, TypeVar
@@ -11,24 +11,21 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 
 from cnf._torch_compat import MovableModule, autocast_disabled
-from cnf.calculus.diagnostics import JetUnsupportedError
-from cnf.calculus.directions import axes, symmetric
-from cnf.calculus.jet import Curvature, Frame, Jet, Value
+from cnf.calculus.directions import symmetric
+from cnf.calculus.jet import Frame, Jet, Value
 from cnf.calculus.tape import outside_inference_mode
 from cnf.checks import positive_number, whole_number
-from cnf.fields.perceptron import has_closed_form
-from cnf.flow import fused
+from cnf.flow import backends
 from cnf.flow.bases import base_sample, check_base
-from cnf.flow.call import Call
+from cnf.flow.bound import BoundFlow
 from cnf.flow.data_space import check_transform
 from cnf.flow.distribution import FlowDistribution
+from cnf.flow.distribution_utils import moved, picklable
+from cnf.flow.dynamics import Density
 from cnf.flow.estimators import Estimator
-from cnf.flow.placement import moved, picklable, tensors_in
-from cnf.flow.query import Query, checked_context, checked_times
+from cnf.flow.query import Query, checked_context, checked_times, reference_tensor
 from cnf.flow.results import Derivatives, DirectionalDerivatives, TrainingPass, Transport
-from cnf.flow.systems import State
 from solvers import Solver
-from solvers.methods.runge_kutta import TABLEAUS
 
 Time = float | Tensor | None
 Trace = Literal["exact"] | Estimator
@@ -42,9 +39,7 @@ def _in_any_mode(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
 
     @wraps(method)
     def wrapped(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        with ExitStack() as scope:
-            scope.enter_context(outside_inference_mode())
-            scope.enter_context(autocast_disabled())
+        with outside_inference_mode(), autocast_disabled():
             return method(*args, **kwargs)
 
     return wrapped
@@ -59,22 +54,31 @@ class _Function(nn.Module):
 
 
 class CNF(MovableModule):
-    """The density that dz/dt = field(t, z) makes of a base distribution, from t = 0 to `t1`.
+    """A continuous normalizing flow: the density that dz/dt = field(t, z) makes of a base.
 
         log p_t(x) = log p_0(z(0)) - integral from 0 to t of div field,  where z(t) = x.
 
-    `field` is a `cnf.MLP`, an `nn.Sequential`, any `field(t, z)` or `field(t, z, context)`, or a
-    list of such blocks that share the time span. `dim` is an integer or an event shape. `transform`
-    maps the flow's space to the data's. `trace` acts on the training pass alone. `memory_budget`
-    is about how many bytes one evaluation of the field may take; larger batches go in chunks.
+    Points have any leading axes, written `...`, against which times and context broadcast. Results
+    are in the data's units, and differentiable in the parameters, the points, `t` and `context`.
 
-    Points `x` have any leading axes. `t` is a number or one time a sample, and `context`
-    broadcasts against the leading axes.
+    Args:
+        field: A `cnf.MLP`, an `nn.Sequential`, any `field(t, z)` or `field(t, z, context)`, or a
+            list of such blocks, which share the time span equally.
+        dim: The number of coordinates, or an event shape.
+        base: The distribution at t = 0; by default a standard normal.
+        transform: A bijection from the flow's space to the data's.
+        t1: The time at which the flow reaches the data.
+        solver: The method, the step control and the adjoint. It can be assigned later.
+        trace: `"exact"`, or an estimator for the training pass alone. It can be assigned later.
+        compile: Whether to compile closed-form fields, at the cost of a slow first call.
+        memory_budget: About how many bytes one evaluation of the field may take, 256 MiB by
+            default. Larger batches go in chunks.
 
-    >>> import cnf, torch
-    >>> flow = cnf.CNF(cnf.MLP(2, (32, 32)), 2)
-    >>> flow.derivatives(flow.sample(5)).log_prob_laplacian.shape
-    torch.Size([5])
+    Examples:
+        >>> import cnf, torch
+        >>> flow = cnf.CNF(cnf.MLP(2, (32, 32)), 2)
+        >>> flow.derivatives(flow.sample(5)).log_prob_laplacian.shape
+        torch.Size([5])
     """
 
     _anchor: Tensor
@@ -118,6 +122,7 @@ class CNF(MovableModule):
 
     @property
     def solver(self) -> Solver:
+        """The solver of every call."""
         return self._solver
 
     @solver.setter
@@ -130,6 +135,7 @@ class CNF(MovableModule):
 
     @property
     def trace(self) -> Trace:
+        """The trace of the training pass."""
         return self._trace
 
     @trace.setter
@@ -157,91 +163,123 @@ class CNF(MovableModule):
         context: Tensor | None = None,
         generator: torch.Generator | None = None,
     ) -> TrainingPass:
-        """The training pass: log p by the flow's `trace`, and the two regularisers.
+        """Run the training pass: log p by the flow's `trace`, and the two regularisers.
 
-        `probe` is shaped `x.shape` or `(probes, *x.shape)`. With the exact trace it serves only
-        `jacobian_norm`, which without one is exact, at `dim` times the cost.
+        Args:
+            x: Points `(..., *event)`.
+            probe: The estimator's random vectors, `x.shape` or `(probes, *x.shape)`; by default
+                drawn. With the exact trace they serve only `jacobian_norm`, which without them is
+                exact, at `dim` times the cost.
+            regularize: Whether to integrate the regularisers.
+            t: One time, or one for each point; by default `t1`.
+            context: The field's context, `(..., features)`.
+            generator: The source of the probes' randomness.
         """
-        query = self._query(x, t, context)
+        query = Query.of(self, x, t, context)
         estimator = self.trace if isinstance(self.trace, Estimator) else None
-        probes = None
         if probe is not None:
             stacked = probe[None] if getattr(probe, "shape", None) == x.shape else probe
-            probes = query.vectors("probe, unless shaped like x,", stacked, [tuple(x.shape)])
+            query = query.with_vectors("probe, unless shaped like x,", stacked, [tuple(x.shape)])
             if estimator is not None:
-                whole_number("The number of probes", len(probes), least=estimator.fewest_probes)
+                whole_number("The number of probes", len(stacked), least=estimator.fewest_probes)
         elif estimator is not None:
-            probes = estimator.draw(query.x, generator)
-        call = Call(self, query, divergence=estimator is None)
-        call.require_whole_graph()
-        call.warn_of_kinks()
-        log_prob, *penalties = call.run(
-            lambda densities, chunk, place: densities.log_prob(
-                chunk, estimator, None if probes is None else probes[:, place], regularize
-            ),
-            rows=len(probes) if probes is not None else query.x.shape[1] if regularize else 1,
-        )
-        kinetic, jacobian_norm = map(query.scalars, penalties) if regularize else (None, None)
-        return TrainingPass(query.scalars(log_prob), kinetic, jacobian_norm)
+            query = replace(query, rows=(estimator.draw(query.x, generator),))
+        bound = BoundFlow(self, query, "divergence" if estimator is None else "velocity")
+        return bound.training_pass(Density(estimator, bool(regularize)))
 
     @_in_any_mode
     def log_prob(self, x: Tensor, *, t: Time = None, context: Tensor | None = None) -> Tensor:
-        """Return log p(x), by the exact trace."""
-        if isinstance(x, Jet):
-            return self._log_prob_jet(x, t, context)
-        query = self._query(x, t, context)
-        call = Call(self, query, divergence=True)
-        (log_prob,) = call.run(lambda densities, chunk, _: densities.log_prob(chunk))
-        return query.scalars(call.warn_when_differentiated(log_prob))
+        """Return log p(x), `(...)`, by the exact trace. It is -inf outside the support.
+
+        Args:
+            x: Points `(..., *event)`.
+            t: One time, or one for each point; by default `t1`.
+            context: The field's context, `(..., features)`.
+        """
+        query = Query.of(self, x, t, context, jet=True)
+        if not isinstance(x, Jet):
+            return BoundFlow(self, query, "divergence").log_prob()
+        # This serves `cnf.laplacian` and its kin by one solve whose steps watch the derivatives.
+        value, first, second, _ = BoundFlow(self, query, "derivatives").jets(x.frame)
+        rows = second.movedim(-1, 0) if x.frame.order == 2 else None
+        jet: Value = Jet(value, first.movedim(-1, 0), rows, x.frame)
+        return jet
 
     @_in_any_mode
     def score(self, x: Tensor, *, t: Time = None, context: Tensor | None = None) -> Tensor:
-        """Return the gradient of log p in x."""
-        query = self._query(x, t, context)
-        return query.points(self._along_axes(query, "none")[1])
+        """Return the score, the gradient of log p in x, `(..., *event)`.
 
-    @_in_any_mode
+        Args:
+            x: Points `(..., *event)`.
+            t: One time, or one for each point; by default `t1`.
+            context: The field's context, `(..., features)`.
+        """
+        query = Query.of(self, x, t, context)
+        return query.points(BoundFlow(self, query, "derivatives").jets(Frame("none")).first)
+
     def derivatives(
         self, x: Tensor, *, t: Time = None, context: Tensor | None = None
     ) -> Derivatives:
-        """Return log p with its gradient, its Laplacian and its rate in time, from one solve."""
-        query = self._query(x, t, context)
-        log_prob, score, laplacian, rate = self._along_axes(query, "sum", rate=True)
-        scalars = query.scalars
+        """Return log p with its gradient, its Laplacian and its rate in time, from one solve.
+
+        Args:
+            x: Points `(..., *event)`.
+            t: One time, or one for each point; by default `t1`.
+            context: The field's context, `(..., features)`.
+        """
+        log_prob, first, second, rate = self.directional_derivatives(x, t=t, context=context)
+        assert rate is not None
         return Derivatives(
-            scalars(log_prob), query.points(score), scalars(laplacian), scalars(rate)
+            log_prob, first.unflatten(-1, self.event_shape), second.squeeze(-1), rate
         )
 
     @_in_any_mode
     def log_prob_hessian(
         self, x: Tensor, *, t: Time = None, context: Tensor | None = None
     ) -> Tensor:
-        """Return the Hessian of log p, `(..., dim, dim)`, with an event shape flattened."""
-        query = self._query(x, t, context)
-        pairs, dim = self._along_axes(query, "pairs")[2], query.x.shape[1]
-        return symmetric(pairs.T, dim).permute(2, 0, 1).reshape((*query.lead, dim, dim))
+        """Return the Hessian of log p, `(..., dim, dim)`, with an event shape flattened.
+
+        Args:
+            x: Points `(..., *event)`.
+            t: One time, or one for each point; by default `t1`.
+            context: The field's context, `(..., features)`.
+        """
+        query = Query.of(self, x, t, context)
+        pairs = BoundFlow(self, query, "derivatives").jets(Frame("pairs")).second
+        return symmetric(pairs.movedim(-1, 0), query.x.shape[1]).movedim((0, 1), (-2, -1))
 
     @_in_any_mode
     def log_prob_hessian_diagonal(
         self, x: Tensor, *, t: Time = None, context: Tensor | None = None
     ) -> Tensor:
-        """Return the second derivative of log p in each entry of x."""
-        query = self._query(x, t, context)
-        return query.points(self._along_axes(query, "each")[2])
+        """Return the second derivative of log p in each entry of x, `(..., *event)`.
+
+        Args:
+            x: Points `(..., *event)`.
+            t: One time, or one for each point; by default `t1`.
+            context: The field's context, `(..., features)`.
+        """
+        query = Query.of(self, x, t, context)
+        return query.points(BoundFlow(self, query, "derivatives").jets(Frame("each")).second)
 
     @_in_any_mode
     def log_prob_curvature(
         self, x: Tensor, directions: Tensor, *, t: Time = None, context: Tensor | None = None
     ) -> Tensor:
-        """Return the sum of v' H v over directions v, `(k, *event)` or `(k, *x.shape)`.
+        """Return the sum of v' H v over directions v, `(...)`, with H the Hessian of log p.
 
-        H is the Hessian of log p. Scaled axes give a weighted Laplacian, and k random directions
-        of unit variance give k times an unbiased estimate of the Laplacian.
+        Scaled axes give a weighted Laplacian, and k random directions of unit variance give k
+        times an unbiased estimate of the Laplacian.
+
+        Args:
+            x: Points `(..., *event)`.
+            directions: `(k, *event)` for all points, or `(k, *x.shape)`.
+            t: One time, or one for each point; by default `t1`.
+            context: The field's context, `(..., features)`.
         """
-        query = self._query(x, t, context)
-        first = query.vectors("directions", directions, [self.event_shape, tuple(x.shape)])
-        seed = Jet(query.x, first, None, Frame("sum"))
-        return query.scalars(Call(self, query, divergence=True).jets(seed, unit=False)[2])
+        query = Query.of(self, x, t, context)
+        query = query.with_vectors("directions", directions, [self.event_shape, tuple(x.shape)])
+        return BoundFlow(self, query, "derivatives").jets(Frame("sum")).second.squeeze(-1)
 
     @_in_any_mode
     def directional_derivatives(
@@ -249,28 +287,27 @@ class CNF(MovableModule):
         x: Tensor,
         directions: Tensor | None = None,
         *,
-        curvature: Curvature = "sum",
+        curvature: Literal["sum", "each", "pairs"] = "sum",
         t: Time = None,
         context: Tensor | None = None,
     ) -> DirectionalDerivatives:
-        """Return log p with its first and second derivatives along directions, from one solve."""
-        query = self._query(x, t, context)
-        if directions is None:
-            log_prob, *rows, rate = self._along_axes(query, curvature, rate=True)
-            log_prob_dt = query.scalars(rate)
-        else:
-            first = query.vectors("directions", directions, [self.event_shape, tuple(x.shape)])
-            seed = Jet(query.x, first, None, Frame(curvature))
-            log_prob, *rows = Call(self, query, divergence=True).jets(seed, unit=False)
-            log_prob_dt = None
-        first, second = (row.reshape(*query.lead, row.shape[1]) for row in rows)
-        return DirectionalDerivatives(query.scalars(log_prob), first, second, log_prob_dt)
+        """Return log p with its first and second derivatives along directions, from one solve.
 
-    def base_samples(
-        self, n: int, *, context: Tensor | None = None, generator: torch.Generator | None = None
-    ) -> Tensor:
-        """Return samples of the base, differentiable in its parameters."""
-        return self._draw(n, context, generator)
+        Args:
+            x: Points `(..., *event)`.
+            directions: `(k, *event)` for all points, or `(k, *x.shape)`; by default the axes.
+            curvature: Which second derivatives to carry, with H the Hessian of log p. `"sum"` is
+                one row, the sum of v' H v. `"each"` is k rows, v' H v. `"pairs"` is v_i' H v_j for
+                i <= j, in the order of `torch.triu_indices`.
+            t: One time, or one for each point; by default `t1`.
+            context: The field's context, `(..., features)`.
+        """
+        if curvature not in ("sum", "each", "pairs"):
+            raise ValueError(f"curvature must be 'sum', 'each' or 'pairs', got {curvature!r}.")
+        query = Query.of(self, x, t, context)
+        if directions is not None:
+            query = query.with_vectors("directions", directions, [self.event_shape, tuple(x.shape)])
+        return BoundFlow(self, query, "derivatives").jets(Frame(curvature), rate=directions is None)
 
     def sample(
         self,
@@ -280,9 +317,16 @@ class CNF(MovableModule):
         context: Tensor | None = None,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """Return `(n, *context.shape[:-1], *event)` samples, without gradients."""
+        """Return samples, `(n, *context.shape[:-1], *event)`, without gradients.
+
+        Args:
+            n: The number of samples for each context.
+            t: One time, or one for each point; by default `t1`.
+            context: The field's context, `(..., features)`.
+            generator: The source of randomness.
+        """
         with torch.no_grad():
-            return self.from_base(self._draw(n, context, generator), t=t, context=context)
+            return self.rsample(n, t=t, context=context, generator=generator)
 
     def rsample(
         self,
@@ -292,8 +336,16 @@ class CNF(MovableModule):
         context: Tensor | None = None,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """Return samples that are differentiable in the parameters."""
-        return self.from_base(self._draw(n, context, generator), t=t, context=context)
+        """Return samples like `sample`'s, reparametrised so that they are differentiable.
+
+        Args:
+            n: The number of samples for each context.
+            t: One time, or one for each point; by default `t1`.
+            context: The field's context, `(..., features)`.
+            generator: The source of randomness.
+        """
+        z = self.base_samples(n, context=context, generator=generator)
+        return self.from_base(z, t=t, context=context)
 
     @_in_any_mode
     def rsample_and_log_prob(
@@ -304,11 +356,38 @@ class CNF(MovableModule):
         context: Tensor | None = None,
         generator: torch.Generator | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Return differentiable samples and their log-densities, from one solve."""
-        query = self._query(self._draw(n, context, generator), t, context)
-        call = Call(self, query, divergence=True)
-        x, log_prob = call.run(lambda densities, chunk, _: densities.from_base_with_log_prob(chunk))
-        return query.points(x), query.scalars(call.warn_when_differentiated(log_prob))
+        """Return differentiable samples and their log-densities, from one solve.
+
+        Args:
+            n: The number of samples for each context.
+            t: One time, or one for each point; by default `t1`.
+            context: The field's context, `(..., features)`.
+            generator: The source of randomness.
+        """
+        query = Query.of(
+            self, self.base_samples(n, context=context, generator=generator), t, context
+        )
+        return BoundFlow(self, query, "divergence").from_base_with_log_prob()
+
+    def base_samples(
+        self, n: int, *, context: Tensor | None = None, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """Return samples of the base, for `from_base` and `transport`, shaped like `sample`'s.
+
+        They have the flow's dtype and device, and are differentiable in the base's parameters.
+
+        Args:
+            n: The number of samples for each context.
+            context: A context, of which only the leading axes matter.
+            generator: The source of randomness.
+        """
+        like = reference_tensor(self)
+        if like is None:
+            usable = isinstance(context, Tensor) and context.is_floating_point()
+            like = context if usable and context is not None else self._anchor
+        lead = () if context is None else checked_context(context, like).shape[:-1]
+        n = whole_number("n", n, least=0)
+        return base_sample(self.base, (n, *lead), self.event_shape, like, generator)
 
     @_in_any_mode
     def transport(
@@ -319,49 +398,77 @@ class CNF(MovableModule):
         hessian: bool = False,
         context: Tensor | None = None,
     ) -> Transport:
-        """Carry base points z to each of `times` in one solve, with the derivatives of log p there.
+        """Carry base points to each of `times` in one solve, with the derivatives of log p there.
 
-        The score's cost has no factor `dim`. The Hessian is `(times, ..., dim, dim)`.
+        Args:
+            z: Points of the base, `(..., *event)`.
+            times: Times in any order, at which the solve is interpolated. Or a matrix with one row
+                of rising times within each block: fixed steps then land on them, and results run
+                through the rows in turn.
+            hessian: Whether to carry the Hessian too. The score's cost has no factor `dim`.
+            context: The field's context, `(..., features)`.
         """
-        query = self._query(z, None, context)
-        saved, dim = checked_times(times, self.t1, len(self.blocks), query.x), query.x.shape[1]
-        x, log_prob, score, *second = Call(self, query, divergence=True).transport(saved, hessian)
+        query = Query.of(self, z, None, context)
+        saved = checked_times(times, self.t1, len(self.blocks), query.x)
+        return BoundFlow(self, query, "derivatives").transport(saved, hessian)
 
-        def time_first(part: Tensor, *shape: int) -> Tensor:
-            return part.transpose(0, 1).reshape((part.shape[1], *query.lead, *shape))
-
-        return Transport(
-            time_first(x, *query.event),
-            time_first(log_prob),
-            time_first(score, *query.event),
-            time_first(second[0], dim, dim) if hessian else None,
-        )
-
+    @_in_any_mode
     def to_base(self, x: Tensor, *, t: Time = None, context: Tensor | None = None) -> Tensor:
-        """Return the base's point that the flow carries to x; NaN outside the support."""
-        return self._map("to_base", x, t, context)
+        """Return the base's points that the flow carries to x; NaN outside the support.
 
+        Args:
+            x: Points `(..., *event)`.
+            t: One time, or one for each point; by default `t1`.
+            context: The field's context, `(..., features)`.
+        """
+        return BoundFlow(self, Query.of(self, x, t, context), "velocity").to_base()
+
+    @_in_any_mode
     def from_base(self, z: Tensor, *, t: Time = None, context: Tensor | None = None) -> Tensor:
-        """Return the point of the data's space that the flow carries z to."""
-        return self._map("from_base", z, t, context)
+        """Return the points of the data's space that the flow carries z to.
 
+        Args:
+            z: Points of the base, `(..., *event)`.
+            t: One time, or one for each point; by default `t1`.
+            context: The field's context, `(..., features)`.
+        """
+        return BoundFlow(self, Query.of(self, z, t, context), "velocity").from_base()
+
+    @_in_any_mode
     def velocity(self, x: Tensor, *, t: Time = None, context: Tensor | None = None) -> Tensor:
-        """Return dx/dt in the data's space."""
-        return self._map("velocity", x, t, context)
+        """Return dx/dt in the data's space, `(..., *event)`.
+
+        Args:
+            x: Points `(..., *event)`.
+            t: One time, or one for each point; by default `t1`.
+            context: The field's context, `(..., features)`.
+        """
+        return BoundFlow(self, Query.of(self, x, t, context), "velocity").velocity()
 
     @_in_any_mode
     def velocity_and_divergence(
         self, x: Tensor, *, t: Time = None, context: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Return dx/dt in the data's space, and its exact divergence there."""
-        query = self._query(x, t, context)
-        velocity, divergence = Call(self, query, divergence=True).run(
-            lambda densities, chunk, _: densities.velocity_and_divergence(chunk)
-        )
-        return query.points(velocity), query.scalars(divergence)
+        """Return `velocity` and its exact divergence in x, `(...)`, without a solve.
+
+        With the score s they give the continuity equation: d log p/dt = -divergence - velocity . s.
+
+        Args:
+            x: Points `(..., *event)`.
+            t: One time, or one for each point; by default `t1`.
+            context: The field's context, `(..., features)`.
+        """
+        return BoundFlow(
+            self, Query.of(self, x, t, context), "divergence"
+        ).velocity_and_divergence()
 
     def distribution(self, context: Tensor | None = None, t: Time = None) -> Distribution:
-        """Return the density as a torch distribution, which shares the flow's parameters."""
+        """Return the density as a torch distribution, which shares the flow's parameters.
+
+        Args:
+            context: The field's context, whose leading axes are the batch shape.
+            t: One time, or one for each of that batch; by default `t1`.
+        """
         return FlowDistribution(self, context, t)
 
     def extra_repr(self) -> str:
@@ -379,66 +486,7 @@ class CNF(MovableModule):
                 setattr(self, name, moved(getattr(self, name), move))
 
     def _what_is_compiled(self) -> str:
-        known = [
-            i for i, block in enumerate(self.blocks) if has_closed_form(block, self.event_shape)
-        ]
-        weight = self._weight()
-        if not (self.compiled and known and weight is not None):
-            return "compiled=False"
-        how = "the field by torch.compile"
-        if self.solver.method in TABLEAUS and fused.usable(weight.device, weight.dtype):
-            how = f"whole solves by the fused kernel where it applies, else {how}"
-        which = "" if len(known) == len(self.blocks) else f"blocks {known} only: "
-        return f"compiled=True ({which}{how})"
-
-    def _weight(self) -> Tensor | None:
-        """Return a tensor that has the flow's dtype and device, if anything fixes them."""
-        owners = [getattr(block, "__self__", block) for block in self.blocks]
-        tensors = tensors_in([*owners, self.transform, self.base])
-        return next((tensor for tensor in tensors if tensor.is_floating_point()), None)
-
-    def _query(self, x: Value, t: Time, context: Tensor | None, *, jet: bool = False) -> Query:
-        if isinstance(x, Jet) and not jet:
-            raise JetUnsupportedError("of a flow's methods, only log_prob takes jets")
-        if not isinstance(x, Tensor | Jet):
-            raise TypeError(
-                f"The points must be a tensor, got {type(x).__name__}; use torch.as_tensor."
-            )
-        weight = self._weight()
-        if weight is None and not x.is_floating_point():
-            raise ValueError(f"The points are {x.dtype}; pass x.float() or x.double().")
-        if weight is not None and (x.dtype, x.device) != (weight.dtype, weight.device):
-            raise ValueError(
-                f"The points are {x.dtype} on {x.device}, but the flow is {weight.dtype} on "
-                f"{weight.device}; move one to the other with .to(...)."
-            )
-        return Query.of(x, t, context, self.event_shape, self.t1)
-
-    def _draw(self, n: int, context: Tensor | None, generator: torch.Generator | None) -> Tensor:
-        like = self._weight()
-        if like is None:
-            usable = isinstance(context, Tensor) and context.is_floating_point()
-            like = context if usable and context is not None else self._anchor
-        lead = () if context is None else checked_context(context, like).shape[:-1]
-        n = whole_number("n", n, least=0)
-        return base_sample(self.base, (n, *lead), self.event_shape, like, generator)
-
-    @_in_any_mode
-    def _map(self, job: str, x: Tensor, t: Time, context: Tensor | None) -> Tensor:
-        query = self._query(x, t, context)
-        call = Call(self, query, divergence=False)
-        return query.points(call.run(lambda densities, chunk, _: getattr(densities, job)(chunk))[0])
-
-    def _along_axes(self, query: Query, curvature: Curvature, *, rate: bool = False) -> State:
-        seed = Jet(query.x, axes(query.x), None, Frame(curvature))
-        return Call(self, query, divergence=True).jets(seed, unit=True, rate=rate)
-
-    def _log_prob_jet(self, x: Jet, t: Time, context: Tensor | None) -> Value:
-        """Serve `cnf.laplacian` and its kin by one solve whose steps watch the derivatives."""
-        if any(isinstance(part, Jet) for part in (x.value, *x.rows())):
-            raise JetUnsupportedError("it nests two differentiations of a flow")
-        query = self._query(x, t, context, jet=True)
-        assert isinstance(query.x, Jet)
-        call = Call(self, replace(query, x=query.x.value), divergence=True)
-        value, first, *second = call.jets(query.x, unit=False)
-        return query.scalars(Jet(value, first.T, second[0].T if second else None, x.frame))
+        with suppress(ValueError):  # A field of the wrong size is reported when it is called.
+            if self.compiled and (how := backends.describe(self)):
+                return f"compiled=True ({how})"
+        return "compiled=False"

@@ -5,20 +5,43 @@ from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from numbers import Real
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution, Transform
 
 from cnf._torch_compat import can_read
 from cnf.calculus.algebra import reshape
 from cnf.calculus.diagnostics import JetUnsupportedError
 from cnf.calculus.jet import Jet, Value
 from cnf.calculus.tape import non_inference
+from cnf.flow.distribution_utils import tensors_in
+from solvers import Solver
+
+
+class Flow(Protocol):
+    """What the layers below `CNF` read of it."""
+
+    event_shape: tuple[int, ...]
+    base: Distribution | None
+    transform: Transform | None
+    t1: float
+    solver: Solver
+    trace: Any
+    compiled: bool
+    memory_budget: int | None
+    _warned: set[str]
+
+    @property
+    def blocks(self) -> list[Any]: ...
 
 
 @dataclass(frozen=True)
 class Query:
-    x: Value
+    """The arguments of one call, with all leading axes flattened to one batch."""
+
+    x: Tensor
     """`(batch, dim)`"""
     t: float | Tensor
     """A number, or a tensor `()` or `(batch,)`."""
@@ -27,16 +50,22 @@ class Query:
     lead: tuple[int, ...]
     """The leading axes that the batch stands for."""
     event: tuple[int, ...]
+    rows: tuple[Tensor, ...] = ()
+    """Vectors at each point, `(k, batch, dim)`: probes, directions, or the derivatives of a jet."""
 
     @classmethod
     def of(
         cls,
+        flow: Flow,
         x: Value,
         t: float | Tensor | None,
         context: Tensor | None,
-        event: tuple[int, ...],
-        t1: float,
+        *,
+        jet: bool = False,
     ) -> "Query":
+        """Check and flatten a caller's arguments. Only with `jet` may x be one."""
+        _check_points(flow, x, jet=jet)
+        event, t1 = flow.event_shape, flow.t1
         if isinstance(t, Jet) or isinstance(context, Jet):
             raise JetUnsupportedError("it differentiates a flow in its time or context")
         if tuple(x.shape[-len(event) :]) != event:
@@ -57,20 +86,24 @@ class Query:
             context = non_inference(context).expand(*lead, -1).reshape(batch, context.shape[-1])
         x = non_inference(x) if isinstance(x, Tensor) else x
         x = x if tuple(x.shape) == (*lead, *event) else x.expand(*lead, *event)
-        return cls(reshape(x, (batch, math.prod(event))), t, context, lead, event)
+        x = reshape(x, (batch, math.prod(event)))
+        if isinstance(x, Jet):
+            return cls(x.value, t, context, lead, event, tuple(x.rows()))
+        return cls(x, t, context, lead, event)
 
-    def chunks(self, size: int) -> Iterator[tuple[slice, "Query"]]:
-        """Yield the query in pieces of at most `size` samples, each with its place in the whole."""
+    def chunks(self, size: int) -> Iterator[tuple[int, "Query"]]:
+        """Yield the query in pieces of at most `size` samples, each with its first one's index."""
         batch = self.x.shape[0]
         if batch <= size:
-            yield slice(0, batch), self
+            yield 0, self
             return
         size = math.ceil(batch / math.ceil(batch / size))
         for start in range(0, batch, size):
             place = slice(start, start + size)
             t = self.t[place] if isinstance(self.t, Tensor) and self.t.ndim else self.t
             context = None if self.context is None else self.context[place]
-            yield place, replace(self, x=self.x[place], t=t, context=context)
+            rows = tuple(vectors[:, place] for vectors in self.rows)
+            yield start, replace(self, x=self.x[place], t=t, context=context, rows=rows)
 
     def scalars(self, values: Value) -> Value:
         """Give one number a sample the caller's leading axes."""
@@ -80,8 +113,8 @@ class Query:
         """Give flat points the caller's leading axes and event shape."""
         return values.reshape((*self.lead, *self.event))
 
-    def vectors(self, name: str, vectors: Tensor, shapes: list[tuple[int, ...]]) -> Tensor:
-        """Turn vectors `(k, *shape)`, for one of these shapes, into `(k, batch, dim)`."""
+    def with_vectors(self, name: str, vectors: Tensor, shapes: list[tuple[int, ...]]) -> "Query":
+        """Return the query with these vectors as its rows: `(k, *shape)` for one of the shapes."""
         if (
             not isinstance(vectors, Tensor)
             or tuple(vectors.shape[1:]) not in shapes
@@ -95,10 +128,18 @@ class Query:
         full = (*self.lead, *self.event)
         vectors = non_inference(vectors).to(self.x.dtype)
         vectors = vectors[(slice(None), *[None] * (len(full) + 1 - vectors.ndim))]
-        return vectors.expand(-1, *full).reshape(len(vectors), *self.x.shape)
+        return replace(self, rows=(vectors.expand(-1, *full).reshape(len(vectors), *self.x.shape),))
+
+
+def reference_tensor(flow: Flow) -> Tensor | None:
+    """Return a tensor that has the flow's dtype and device, if anything fixes them."""
+    owners = [getattr(block, "__self__", block) for block in flow.blocks]
+    tensors = tensors_in([*owners, flow.transform, flow.base])
+    return next((tensor for tensor in tensors if tensor.is_floating_point()), None)
 
 
 def checked_context(context: Tensor, like: Tensor) -> Tensor:
+    """Return a context that has features, of `like`'s dtype if they are floating-point."""
     if not isinstance(context, Tensor) or context.ndim == 0:
         raise ValueError(f"context must be a tensor with its features last, got {context!r}.")
     if context.is_floating_point() and context.dtype != like.dtype:
@@ -125,6 +166,26 @@ def checked_times(
     if vector.requires_grad or not can_read(vector):
         return vector
     return [min(t, t1) for t in vector.tolist()]
+
+
+def _check_points(flow: Flow, x: Value, *, jet: bool) -> None:
+    if isinstance(x, Jet):
+        if not jet:
+            raise JetUnsupportedError("of a flow's methods, only log_prob takes jets")
+        if any(isinstance(part, Jet) for part in (x.value, *x.rows())):
+            raise JetUnsupportedError("it nests two differentiations of a flow")
+    elif not isinstance(x, Tensor):
+        raise TypeError(
+            f"The points must be a tensor, got {type(x).__name__}; use torch.as_tensor."
+        )
+    like = reference_tensor(flow)
+    if like is None and not x.is_floating_point():
+        raise ValueError(f"The points are {x.dtype}; pass x.float() or x.double().")
+    if like is not None and (x.dtype, x.device) != (like.dtype, like.device):
+        raise ValueError(
+            f"The points are {x.dtype} on {x.device}, but the flow is {like.dtype} on "
+            f"{like.device}; move one to the other with .to(...)."
+        )
 
 
 def _checked_rows_of_times(times: Tensor, t1: float, blocks: int, like: Tensor) -> Tensor:

@@ -11,25 +11,32 @@ from torch.nn import functional
 
 from cnf._torch_compat import NO_TRANSFORM_CACHE
 from cnf.checks import whole_number
-from cnf.flow.gaussianizing import fit_warp, shrunk_correlation
+from cnf.flow.warp_fit import fit_warp, shrunk_correlation
 
 Bounds = Sequence[float | None] | Tensor | None
 
 
 class ColumnTransform(Transform, nn.Module):
-    """Maps a flow's space to the data's: x = bound(warp(shift + scale * (mixing @ y))).
+    """A fixed bijection from a flow's space to a table's columns, in their units and bounds.
 
-    `lower` and `upper` hold each column's bounds, with `None` or infinity for none. A column with
-    one bound takes an exponential, and one with two a logistic function. `mixing` is lower
-    triangular, and present only with `whiten=True`. With `warp=True`, warp(u) is
-    knee + width * sinh(u), which gives columns their skew and heavy tails. All are buffers: they
-    move with the flow and are part of its state. `fit` estimates them from data.
+    It is x = bound(warp(shift + scale * (mixing @ y))). A column with one bound takes an
+    exponential, and one with two a logistic function. All its tensors are buffers: they move with
+    the flow and are part of its state. `fit` estimates them from data.
 
-    >>> import cnf, torch
-    >>> data = torch.tensor([[1.0, 100.0], [3.0, 300.0]])
-    >>> cnf.ColumnTransform.fit(data).inv(data)
-    tensor([[-1., -1.],
-            [ 1.,  1.]])
+    Args:
+        dim: The number of columns.
+        lower: Each column's lower bound, with `None` or -inf for none.
+        upper: Each column's upper bound, with `None` or inf for none.
+        whiten: Whether it has `mixing`, a lower triangular matrix.
+        warp: Whether it has warp(u) = knee + width * sinh(u), which gives columns their skew and
+            heavy tails.
+
+    Examples:
+        >>> import cnf, torch
+        >>> data = torch.tensor([[1.0, 100.0], [3.0, 300.0]])
+        >>> cnf.ColumnTransform.fit(data).inv(data)
+        tensor([[-1., -1.],
+                [ 1.,  1.]])
     """
 
     domain = constraints.real_vector
@@ -84,10 +91,20 @@ class ColumnTransform(Transform, nn.Module):
         whiten: bool = False,
         warp: bool = False,
     ) -> "ColumnTransform":
-        """Return the transform whose inverse gives `data`, `(rows, dim)`, mean 0 and variance 1.
+        """Return the transform whose inverse gives the data mean 0 and variance 1.
 
-        `warp=True` makes the columns without bounds as nearly Gaussian as it can. It also whitens
-        only as far as the rows bear out, so it accepts few rows and dependent columns.
+        Args:
+            data: At least two floating-point rows, `(rows, dim)`.
+            lower: Each column's lower bound, with `None` or -inf for none.
+            upper: Each column's upper bound, with `None` or inf for none.
+            whiten: Whether to remove the columns' correlations too.
+            warp: Whether to make the columns without bounds as nearly Gaussian as a warp can.
+                Whitening is then shrunk by cross-validation, so it accepts few rows and dependent
+                columns.
+
+        Raises:
+            ValueError: If a column is constant, is not strictly inside its bounds or, when
+                whitening without `warp`, is a combination of others.
         """
         if data.ndim != 2 or len(data) < 2 or not data.is_floating_point():
             raise ValueError(
@@ -137,7 +154,12 @@ class ColumnTransform(Transform, nn.Module):
         return y if self.unmixing is None else functional.linear(y, self.unmixing)
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
-        """Return log |det| at the flow's point, which torch calls x."""
+        """Return the log-determinant of the transform's Jacobian, one number for each row.
+
+        Args:
+            x: Points of the flow's space, `(..., dim)`, by torch's name for them.
+            y: Their images, which are not needed.
+        """
         constant = self.scale.log().sum()
         if self.mixing is not None:
             constant = constant + self.mixing.diagonal().log().sum()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cnf.checks import whole_number
+from cnf.flow.backends import Job
 from cnf.flow.model import CNF
 from cnf.objectives.distributed import SINGLE_PROCESS, ProcessGroup
 
@@ -26,8 +27,18 @@ class Objective(Protocol):
     Neither stalls nor the solver's drift are judged in it, and the optimiser starts anew after it.
     """
 
-    solves: bool
-    """Whether the real loss goes through the flow's solver, and so can learn that one's error."""
+    @property
+    def loss_jobs(self) -> tuple[Job, ...]:
+        """The kinds of solve that the real loss runs, for `backend_for`."""
+
+    @property
+    def validation_jobs(self) -> tuple[Job, ...]:
+        """The kinds of solve that `validation_losses` runs."""
+
+    @property
+    def solves(self) -> bool:
+        """Whether the real loss goes through the flow's solver, and so can learn its error."""
+        return bool(self.loss_jobs)
 
     def loss(
         self,
@@ -101,13 +112,17 @@ class Equation(ABC):
     def _validation_losses(self, flow: CNF, n: int, generator: torch.Generator) -> Tensor:
         """Return the validation loss of each of n fresh samples."""
 
+    @abstractmethod
+    def _jobs(self, *, training: bool) -> tuple[Job, ...]:
+        """Return the kinds of solve that `_losses` runs, or else `_validation_losses`."""
+
     def _loss_scale(self, loss: float) -> float:
         """Return `Objective.loss_scale`."""
         return 1.0
 
 
 @dataclass
-class EquationObjective:
+class EquationObjective(Objective):
     """The `Objective` of an equation: fresh samples for each step, and fixed ones to validate."""
 
     equation: Equation
@@ -120,7 +135,14 @@ class EquationObjective:
     # Fresh samples cannot be overfitted, so later weights lose only if they are clearly worse.
     margin = 3.0
     warm_up = 0.0
-    solves = True
+
+    @property
+    def loss_jobs(self) -> tuple[Job, ...]:
+        return self.equation._jobs(training=True)
+
+    @property
+    def validation_jobs(self) -> tuple[Job, ...]:
+        return self.equation._jobs(training=False)
 
     def loss(
         self,

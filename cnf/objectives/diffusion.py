@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cnf._torch_compat import can_read
 from cnf.calculus.directions import as_jet, axes, symmetric
-from cnf.calculus.jet import Curvature, Frame, Jet, Value
+from cnf.calculus.jet import Frame, Jet, Value
 from cnf.calculus.propagation import propagate
 from cnf.checks import weight
 
@@ -28,7 +28,7 @@ class Diffusion(NamedTuple):
     drift_divergence: Tensor | float = 0.0
 
     @property
-    def curvature(self) -> Curvature:
+    def curvature(self) -> Literal["sum", "each", "pairs"]:
         """The least that a jet along the axes must carry to give D : H."""
         if self.values.ndim == 3:
             return "pairs"

@@ -29,7 +29,7 @@ class FlowMatching(RowObjective):
     """
 
     warm_up = 0.0
-    solves = False
+    loss_jobs = ()
 
     def __init__(
         self,

@@ -11,6 +11,7 @@ from cnf.calculus.directions import as_jet, axes
 from cnf.calculus.jet import Frame, Jet, Value
 from cnf.calculus.propagation import propagate
 from cnf.checks import shaped, weight, whole_number
+from cnf.flow.backends import Job
 from cnf.flow.estimators import Hutchinson
 from cnf.flow.model import CNF
 from cnf.objectives.base import Batch, Equation
@@ -171,6 +172,15 @@ class FokkerPlanck(Equation):
 
     def _validation_losses(self, flow: CNF, n: int, generator: torch.Generator) -> Tensor:
         return self.losses(flow, n, generator=generator)
+
+    def _jobs(self, *, training: bool) -> tuple[Job, ...]:
+        differentiated = training and (bool(self.residual_weight) or not self.stationary)
+        jobs = [Job("transport", gradients=differentiated)]
+        if self.stationary or self.residual_weight:  # In few dimensions, transport serves instead.
+            jobs.append(Job("jets", gradients=differentiated))
+        if self.stationary and self.matching_weight:
+            jobs.append(Job("log_prob", gradients=training))
+        return tuple(jobs)
 
     def _loss_scale(self, loss: float) -> float:
         return 10 * max(abs(loss), 1e-6)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from cnf.flow.backends import Job
 from cnf.flow.estimators import Hutchinson
 from cnf.flow.model import CNF
 from cnf.objectives.distributed import SINGLE_PROCESS, ProcessGroup
@@ -17,8 +18,6 @@ class Likelihood(RowObjective):
     matching takes its place for the fraction `warm_start` of the training. The rows are blurred by
     `noise` at first, and by none at the end.
     """
-
-    solves = True
 
     def __init__(
         self,
@@ -36,6 +35,11 @@ class Likelihood(RowObjective):
         super().__init__(training, validation, batch_size, redraw)
         self.kinetic, self.jacobian_norm, self.noise = kinetic, jacobian_norm, noise
         self.warm_up, self.pairing = warm_start, pairing
+        self._regularize = kinetic > 0 or jacobian_norm > 0
+
+    @property
+    def loss_jobs(self) -> tuple[Job, ...]:
+        return (Job("training_pass", gradients=True, regularize=self._regularize),)
 
     def loss(
         self,
@@ -47,8 +51,7 @@ class Likelihood(RowObjective):
         batch = self.batch(generator, self.noise * min(1.0, (1 - progress) / (1 - self.warm_up)))
         if progress < self.warm_up:
             return matching_loss(flow, batch, self.pairing, generator, group)
-        regularize = self.kinetic > 0 or self.jacobian_norm > 0
-        probe = None
+        probe, regularize = None, self._regularize
         if flow.trace != "exact":
             probe = group.share(flow.trace.draw(batch.x, generator), 1)
         elif regularize:  # the exact norm would cost d times more

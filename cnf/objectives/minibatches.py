@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cnf.flow.backends import Job
 from cnf.flow.model import CNF
+from cnf.objectives.base import Objective
 
 
 class Rows(NamedTuple):
@@ -26,10 +28,11 @@ Redraw = Callable[[Tensor, torch.Generator], Rows]
 """Returns the training rows at some indices, each at a fresh place in its rounding cell."""
 
 
-class RowObjective:
+class RowObjective(Objective):
     """The base of objectives on data: shuffled minibatches, and validation by likelihood."""
 
     margin = 0.0
+    validation_jobs = (Job("log_prob"),)
 
     def __init__(
         self, training: Rows, validation: Rows, batch_size: int, redraw: Redraw | None = None

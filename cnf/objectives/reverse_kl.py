@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cnf.checks import shaped, whole_number
+from cnf.flow.backends import Job
 from cnf.flow.model import CNF
 from cnf.objectives.base import Batch, Equation
 
@@ -106,6 +107,9 @@ class ReverseKL(Equation):
 
     def _validation_losses(self, flow: CNF, n: int, generator: torch.Generator) -> Tensor:
         return -self.log_weights(flow, n, generator=generator)
+
+    def _jobs(self, *, training: bool) -> tuple[Job, ...]:
+        return (Job("map"), Job("log_prob", gradients=True)) if training else (Job("log_prob"),)
 
     def _log_target(self, x: Tensor) -> Tensor:
         return shaped("The target", self.target(x), (len(x),), (len(x), 1)).reshape(len(x))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cnf._torch_compat import can_read
 from cnf.checks import shaped, whole_number
+from cnf.flow.backends import Job
 from cnf.flow.model import CNF
 from cnf.objectives.base import Batch, Equation
 
@@ -82,6 +83,10 @@ class Schrodinger(Equation):
 
     def _validation_losses(self, flow: CNF, n: int, generator: torch.Generator) -> Tensor:
         return self.local_energy(flow, flow.sample(n, generator=generator))
+
+    def _jobs(self, *, training: bool) -> tuple[Job, ...]:
+        energies = Job("map"), Job("jets")
+        return (*energies, Job("log_prob", gradients=True)) if training else energies
 
     def _loss_scale(self, loss: float) -> float:
         return max(abs(loss), 1e-3) / 30

@@ -68,7 +68,7 @@ class View:
         self.flow, self._times = flow_of(source), times
         if names is None and not isinstance(source, CNF):
             names = source.columns
-        self._like = self.flow._draw(0, None, None)
+        self._like = self.flow.base_samples(0)
         self.dim = math.prod(self.flow.event_shape)
         names = column_names(names, self.dim)
         self.shown = positions(range(min(self.dim, 2)) if columns is None else columns, names)
@@ -127,7 +127,7 @@ class View:
         """Return the paths of the given base points, or of so many: `(paths, times, shown)`."""
         event = self.flow.event_shape
         if not isinstance(start, Tensor):
-            start = self.flow._draw(whole_number("start", start), None, self._seeded())
+            start = self.flow.base_samples(whole_number("start", start), generator=self._seeded())
         if start.shape[1:] != event:
             raise ValueError(f"start must have shape {('paths', *event)}, got {(*start.shape,)}.")
         z = start.to(self._like)[:, None].expand(-1, len(times), *event)

@@ -3,12 +3,16 @@ import torch
 from torch import nn
 
 import cnf
-from cnf.fields.perceptron import has_closed_form
+from cnf.fields import own_block
 from tests import oracle
 from tests.flows import FIXED, mlp, points
 from tests.oracle import assert_close, assert_same_gradients
 
 ACTIVATIONS = ["tanh", "softplus", "silu", "gelu", "sigmoid", "sine"]
+
+
+def has_closed_form(field, event):
+    return own_block(field, event, divergence=True) is not None
 
 
 def assert_matches_oracle(flow, field, x, **given):

@@ -8,7 +8,8 @@ from torch import nn
 
 import cnf
 from benchmarks import networks
-from cnf.flow import compiled, integrator
+from cnf.flow import backends
+from cnf.flow.backends import torch_compile
 from tests.flows import FIXED, mlp, points
 from tests.oracle import assert_close, assert_same_gradients
 
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("error:torch.compile failed")
 
 @pytest.fixture(autouse=True)
 def _as_where_no_kernel_is_fused(monkeypatch):
-    monkeypatch.setattr(integrator, "solve_fused", lambda *_: None)
+    monkeypatch.setattr(backends, "BACKENDS", [torch_compile.TorchCompile(), backends.EAGER])
 
 
 def twins(field, dim, **options):
@@ -27,7 +28,7 @@ def twins(field, dim, **options):
 @pytest.mark.filterwarnings("ignore::solvers.SolverWarning")
 def test_derivatives_equal_eager_ones_at_every_batch_size_order_and_adjoint():
     network = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 2)).double()
-    flows, before = twins(network, 2), len(compiled._kernels)
+    flows, before = twins(network, 2), len(torch_compile._kernels)
     for batch, adjoint in [(6, "checkpoint"), (1, "direct"), (15, "backsolve"), (6, "direct")]:
         x = points(batch, 2).requires_grad_()
         for flow in flows:
@@ -40,7 +41,7 @@ def test_derivatives_equal_eager_ones_at_every_batch_size_order_and_adjoint():
     assert_same_gradients(*(slope.square().sum() for slope in slopes), [x, *network.parameters()])
     with torch.inference_mode():
         assert_close(flows[0].derivatives(x).score, expected.score)
-    assert len(compiled._kernels) == before + 2
+    assert len(torch_compile._kernels) == before + 2
 
 
 def test_the_training_pass_equals_the_eager_one():
@@ -52,6 +53,20 @@ def test_the_training_pass_equals_the_eager_one():
         found, expected = (flow(x, **given) for flow in flows)
         torch.testing.assert_close(found, expected)
         assert_same_gradients(sum(found).sum(), sum(expected).sum(), [context, *field.parameters()])
+
+
+@pytest.mark.parametrize("hessian", [False, True])
+def test_transport_and_its_gradients_equal_the_eager_ones(hessian):
+    field, before = mlp(2, (4,), time="concat"), len(torch_compile._kernels)
+    flows = twins(field, 2, solver=cnf.Solver("midpoint", steps=2, adjoint="direct"))
+    # Interpolated times, and those on which steps land, as in a Fokker-Planck loss.
+    for batch, times in [(3, [1.0, 0.3]), (5, torch.tensor([[0.2, 0.7]], dtype=torch.float64))]:
+        z = points(batch, 2).requires_grad_()
+        paths = [flow.transport(z, times, hessian=hessian) for flow in flows]
+        torch.testing.assert_close(*paths)
+        losses = [sum(part.square().sum() for part in path if part is not None) for path in paths]
+        assert_same_gradients(*losses, [z, *field.parameters()])
+    assert len(torch_compile._kernels) == before + 2  # The value's, and the gradient's.
 
 
 def test_other_fields_say_that_they_run_eagerly():

@@ -10,12 +10,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import cnf
 import solvers
 from cnf.fields.activations import ACTIVATIONS
-from cnf.flow import fused, integrator
+from cnf.flow.backends.cpu_kernel import library
+from cnf.flow.backends.torch_compile import TorchCompile
 from tests.flows import FIXED, mlp, points
 from tests.oracle import assert_close, assert_same_gradients
 
 pytestmark = [
-    pytest.mark.skipif(not fused.usable("cpu", torch.float64), reason="no C++ compiler"),
+    pytest.mark.skipif(not library.usable("cpu", torch.float64), reason="no C++ compiler"),
     pytest.mark.filterwarnings("error:The fused kernel"),
 ]
 
@@ -25,7 +26,7 @@ def _nothing_falls_back(monkeypatch):
     def refuse(*_):
         raise LookupError("not fused")
 
-    monkeypatch.setattr(integrator, "CompiledSystem", refuse)
+    monkeypatch.setattr(TorchCompile, "solve", refuse)
 
 
 @pytest.fixture

@@ -1,10 +1,12 @@
 import shutil
+import sys
 
 import pytest
 import torch
 
 import cnf
-from cnf.flow.fused import library
+from cnf.flow import backends
+from cnf.flow.backends.cpu_kernel import CpuKernel, library
 
 pytestmark = pytest.mark.skipif(not library.usable("cpu", torch.float32), reason="no C++ compiler")
 
@@ -43,6 +45,14 @@ def test_a_cache_that_cannot_be_written_is_done_without(builds, tmp_path):
     assert tmp_path not in builds[0].parents
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have other folders")
+def test_kernels_are_kept_in_the_users_cache_folder_by_default(builds, monkeypatch, tmp_path):
+    monkeypatch.delenv("CNF_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert build(*KIND).forward
+    assert builds[0].parent == tmp_path / "cnf-toolkit"
+
+
 def test_a_failed_build_gives_the_compilers_reason_and_is_not_tried_again(monkeypatch, tmp_path):
     (tmp_path / "kernel.cpp").write_text("#error out of order\n")
     monkeypatch.setattr(library, "_SOURCE", tmp_path)
@@ -53,16 +63,19 @@ def test_a_failed_build_gives_the_compilers_reason_and_is_not_tried_again(monkey
     assert not library.usable("cpu", torch.float32)
 
 
-def test_one_kernel_serves_every_network_method_and_batch():
+def test_one_kernel_serves_every_network_method_and_batch(monkeypatch):
+    monkeypatch.setattr(backends, "BACKENDS", [CpuKernel()])  # Nothing else can take a solve.
     library.library(*KIND)
-    before = library.library.cache_info().misses
+    before = library.library.cache_info()
     for dim, hidden, method, batch in [(2, (4,), "rk4", 3), (5, (9, 3, 6), "tsit5", 70)]:
         flow = cnf.CNF(cnf.MLP(dim, hidden), dim, solver=cnf.Solver(method, steps=2), compile=True)
         flow.log_prob(flow.sample(batch)).sum().backward()
         assert "fused kernel" in repr(flow)
-    assert library.library.cache_info().misses == before
+    after = library.library.cache_info()
+    assert (after.hits, after.misses) == (before.hits + 4, before.misses)
 
 
 def test_only_full_precision_on_the_cpu_is_fused():
+    assert library.usable("cpu", torch.float64)
     assert not library.usable("cuda", torch.float32)
     assert not library.usable("cpu", torch.bfloat16)

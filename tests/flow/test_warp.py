@@ -5,7 +5,7 @@ import scipy.stats
 import torch
 
 import cnf
-from cnf.flow.gaussianizing import _loss_and_gradient
+from cnf.flow.warp_fit import _loss_and_gradient
 from tests.flows import FIXED, zero_field
 from tests.oracle import assert_close
 

@@ -1,11 +1,12 @@
-"""Moving and copying distributions and transforms, which are not modules, along with a flow."""
+"""What torch's distributions and transforms lack: moving, pickling, and an exact support."""
 
 from collections.abc import Callable, Iterator
 from copy import copy
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, Transform
+from torch.distributions import Distribution, Transform, transforms
 from torch.distributions.constraints import Constraint
 
 from cnf._torch_compat import InverseTransform, attributes_without_caches, move_module
@@ -54,6 +55,7 @@ class _Inverse(InverseTransform):
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Yield the tensors of a module, a distribution, a transform or a list of them."""
     if isinstance(value, nn.Module):
         yield from value.parameters()
         yield from value.buffers()
@@ -64,3 +66,33 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             value if isinstance(value, list | tuple) else attributes_without_caches(value).values()
         ):
             yield from tensors_in(item)
+
+
+def reachable(transform: transforms.Transform, x: Tensor) -> Tensor:
+    """Say for each sample whether it is the image of a finite point.
+
+    Torch's own `codomain` describes only the last part of a composition, and includes the bounds.
+    """
+    if isinstance(transform, transforms.IndependentTransform):
+        return reachable(transform.base_transform, x)
+    if isinstance(transform, transforms.ComposeTransform):
+        inside = x.new_ones(len(x), dtype=torch.bool)
+        for part in reversed(transform.parts):
+            inside, x = inside & reachable(part, x), part.inv(x)
+        return inside
+    if isinstance(transform, transforms.CatTransform | transforms.StackTransform):
+        joined = isinstance(transform, transforms.CatTransform)
+        pieces = x.split(getattr(transform, "lengths", 1), transform.dim)
+        each = [
+            reachable(part, piece if joined else piece.squeeze(transform.dim))
+            for part, piece in zip(transform.transforms, pieces, strict=True)
+        ]
+        return torch.stack(each).all(0)
+    if isinstance(transform, transforms.SigmoidTransform):
+        return all_of_sample((x > 0) & (x < 1))  # Its inverse clamps, and so stays finite.
+    return all_of_sample(transform.codomain.check(x)) & all_of_sample(transform.inv(x).isfinite())
+
+
+def all_of_sample(condition: Tensor) -> Tensor:
+    """Say for each sample whether a condition holds in all its entries."""
+    return condition.flatten(1).all(1) if condition.ndim > 1 else condition

@@ -1,4 +1,4 @@
-// What Python hands over. structures.py mirrors these structures, field for field.
+// What Python hands over. binding.py mirrors these structures, field for field.
 #pragma once
 
 #include "simd.hpp"
@@ -18,7 +18,7 @@ struct Layer {
     double beta, threshold;  // of softplus
 };
 
-// The tensors are those of ClosedForm, in cnf/fields/closed_form.py.
+// The tensors are those of PerceptronWeights, in cnf/fields/mlp_closed_form.py.
 struct Network {
     const Layer* layers;  // `depth` hidden layers, then the output layer
     long dim, depth, with_divergence, gated, time_degree;

@@ -1,4 +1,4 @@
-"""Building the kernel with the machine's own compiler, and keeping it on disk."""
+"""Building the kernel as a shared library with the machine's compiler, and caching it on disk."""
 
 import ctypes
 import hashlib
@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from platformdirs import user_cache_path
 
 from cnf.calculus.jet import Curvature
 
@@ -76,7 +77,7 @@ def _compiler() -> tuple[list[str], str] | None:
 def _cache_folder() -> Path:
     if chosen := os.environ.get("CNF_CACHE_DIR"):
         return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cnf-toolkit")
+    return user_cache_path("cnf-toolkit").expanduser()  # It raises if there is no home folder.
 
 
 def _load(command: list[str], path: Path) -> ctypes.CDLL:
@@ -88,7 +89,7 @@ def _load(command: list[str], path: Path) -> ctypes.CDLL:
 
 
 def _is_whole(path: Path) -> bool:
-    """A kernel ends in its own checksum, since loading a truncated one would end the process."""
+    """Check the checksum that ends a kernel, since loading a truncated one ends the process."""
     content = path.read_bytes() if path.exists() else b""
     return hashlib.sha256(content[:-32]).digest() == content[-32:]
 

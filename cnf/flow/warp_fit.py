@@ -1,4 +1,4 @@
-"""Estimating the warp and the correlation under which columns look most like a Gaussian."""
+"""Fitting `ColumnTransform`'s sinh warp by maximum likelihood, and its shrunk correlation."""
 
 import math
 
@@ -48,8 +48,8 @@ def shrunk_correlation(standard: np.ndarray) -> np.ndarray:
         variances, axes = np.linalg.eigh(seen.T @ seen / len(seen))
         shrunk = np.outer(1 - _SHRINKAGES, variances.clip(0)) + _SHRINKAGES[:, None]
         losses += (np.log(shrunk) + np.square(unseen @ axes).mean(0) / shrunk).sum(1)
-    share = _SHRINKAGES[losses.argmin()]
-    return (1 - share) * (standard.T @ standard) / len(standard) + share * np.eye(sample.shape[1])
+    best = _SHRINKAGES[losses.argmin()]
+    return (1 - best) * (standard.T @ standard) / len(standard) + best * np.eye(sample.shape[1])
 
 
 def _best_warp(x: np.ndarray, straight: np.ndarray, joint: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -74,7 +74,7 @@ def _best_warp(x: np.ndarray, straight: np.ndarray, joint: bool) -> tuple[np.nda
 def _without_idle_warps(
     warp: np.ndarray, x: np.ndarray, joint: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Undo each warp that does not earn its two numbers, by the Bayesian information criterion."""
+    """Undo each column's warp unless the Bayesian information criterion favours it."""
     price, dim = math.log(len(x)) / len(x), x.shape[1]
     unbent = np.array([[0.0], [math.log(_WIDEST)]]).repeat(dim, 1)
 

@@ -1,4 +1,4 @@
-// The trace of the network's Jacobian from its layers' slopes, as in cnf/fields/closed_form.py.
+// The trace of the network's Jacobian from its layers' slopes, as in cnf/fields/mlp_closed_form.py.
 #pragma once
 
 #include "hidden.hpp"

@@ -1,0 +1,290 @@
+"""The velocity, divergence and jets of a multilayer perceptron, in closed form.
+
+With S_i the diagonal matrix of hidden layer i's slopes, Df = W_n S_{n-1} ... S_1 W_0. Its trace
+needs no matrix product with one hidden layer, one with two, and one for each dimension beyond.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cnf.calculus.algebra import add, multiply, reshape, total
+from cnf.calculus.elementwise import Series, expand
+from cnf.calculus.jet import Jet, Value, linear_map
+from cnf.fields.activations import series_of
+from cnf.fields.base import Block, Pullback
+
+_THIN = 4  # Compiled products with a side this short are written elementwise.
+
+
+class AffineTerm(NamedTuple):
+    """The coefficients of A(t) z + b(t) and of A's trace, with the Chebyshev degree first."""
+
+    matrices: Tensor
+    traces: Tensor
+    biases: Tensor
+
+
+class PerceptronWeights(NamedTuple):
+    """A perceptron's tensors, with one linear map before and after each activation."""
+
+    couplings: tuple[Tensor, ...]
+    """The parts of the divergence that depend on the weights alone, if it is needed."""
+    matrices: tuple[Tensor, ...]
+    biases: tuple[Tensor | None, ...]
+    time: Tensor | None = None
+    """The map from t's Chebyshev terms to the conditioning: every shift, then any gates' logits."""
+    affine: AffineTerm | None = None
+
+
+@dataclass(frozen=True)
+class Perceptron:
+    """The route of a perceptron. It holds no tensor, so equal networks share compiled code.
+
+    Its context is already mapped to the conditioning, to which the time's part is added.
+    """
+
+    activations: tuple[Series, ...]
+    time_degree: int = 0
+    t1: float = 1.0
+
+    def velocity(
+        self, t: Tensor, z: Tensor, weights: PerceptronWeights, context: Tensor | None
+    ) -> Tensor:
+        return self._forward(self._basis(t), z, weights, context, slopes=False)[0]
+
+    def with_divergence(
+        self, t: Tensor, z: Value, weights: PerceptronWeights, context: Tensor | None
+    ) -> tuple[Value, Value]:
+        basis = self._basis(t)
+        velocity, slopes = self._forward(basis, z, weights, context, slopes=True)
+        if slopes:
+            divergence = _divergence(slopes, weights)
+        else:
+            divergence = weights.matrices[0].trace().expand(z.shape[0])
+        if weights.affine is not None:
+            divergence = add(divergence, (basis * weights.affine.traces).sum(-1))
+        return velocity, divergence
+
+    def with_pullback(
+        self, t: Tensor, z: Tensor, weights: PerceptronWeights, context: Tensor | None
+    ) -> tuple[Tensor, Pullback]:
+        basis = self._basis(t)
+        velocity, slopes = self._forward(basis, z, weights, context, slopes=True)
+
+        def pullback(vectors: Tensor) -> Tensor:
+            rows = vectors @ weights.matrices[-1]
+            for index in reversed(range(len(slopes))):
+                rows = (rows * slopes[index]) @ weights.matrices[index]
+            if weights.affine is not None:
+                rows = rows + _polynomial(vectors, weights.affine.matrices.mT, basis)
+            return rows
+
+        return velocity, pullback
+
+    def _basis(self, t: Tensor) -> Tensor:
+        return chebyshev(t, self.time_degree, self.t1) if self.time_degree else t.new_ones(1)
+
+    def _forward(
+        self,
+        basis: Tensor,
+        z: Value,
+        weights: PerceptronWeights,
+        conditioning: Tensor | None,
+        *,
+        slopes: bool,
+    ) -> tuple[Value, list[Value]]:
+        """Return the velocity and, if asked, each hidden layer's slopes with its gate folded in."""
+        matrices, biases, affine = weights.matrices, weights.biases, weights.affine
+        if weights.time is not None:
+            timed = functional.linear(basis[..., 1:], weights.time)
+            conditioning = timed if conditioning is None else conditioning + timed
+        shifts = gates = None
+        if conditioning is not None:
+            widths = [matrix.shape[0] for matrix in matrices[:-1]]
+            shifts, gates = shifts_and_gates(conditioning, widths)
+        h, found = z, []
+        for index, series in enumerate(self.activations):
+            if shifts is not None:
+                gate = None if gates is None else gates[index]
+                series = _Conditioned(series, shifts[index], gate)
+            u = _linear(h, matrices[index], biases[index])
+            h, *slope = expand(series, u, 2 if slopes else 1)
+            found += slope
+        velocity = _linear(h, matrices[-1], biases[-1])
+        if affine is not None:
+            term = linear_map(lambda u: _polynomial(u, affine.matrices, basis), z, broadcasts=True)
+            velocity = add(velocity, add(term, basis @ affine.biases))
+        return velocity, found
+
+
+def sequential_block(
+    network: nn.Sequential, event: tuple[int, ...], *, divergence: bool
+) -> Block | None:
+    """Bind a network of plain linear layers and known activations, and no other."""
+    layers = list(_flattened(network))
+    if hasattr(network, "divergence") or not is_perceptron(layers, event):
+        return None
+    activations, weights, width = bind_layers(layers, event[0], divergence=divergence)
+    return Block(Perceptron(activations), weights, width, compilable=True)
+
+
+def is_perceptron(layers: Sequence[nn.Module], event: tuple[int, ...]) -> bool:
+    """Say whether the layers are exactly of the known types, and act on whole events."""
+    others = [layer for layer in layers if type(layer) is not nn.Linear]
+    return len(event) == 1 and len(others) < len(layers) and all(map(series_of, others))
+
+
+def bind_layers(
+    layers: Sequence[nn.Module], dim: int, *, divergence: bool
+) -> tuple[tuple[Series, ...], PerceptronWeights, int]:
+    """Return a perceptron's activations, its layers' current weights, and its block's width."""
+    matrices, biases, activations = _alternating(layers)
+    if (matrices[0].shape[1], matrices[-1].shape[0]) != (dim, dim):
+        raise ValueError(
+            f"The field maps {matrices[0].shape[1]} numbers to {matrices[-1].shape[0]}, but the "
+            f"flow has dim={dim}; give the field that many inputs and outputs."
+        )
+    couplings = _couplings(matrices) if divergence else ()
+    width = max(map(len, matrices)) * (dim if divergence and len(matrices) > 3 else 1)
+    return activations, PerceptronWeights(couplings, tuple(matrices), tuple(biases)), width
+
+
+def chebyshev(t: Tensor, degree: int, t1: float) -> Tensor:
+    """Return T_0..T_degree of t, which is `()` or `(..., 1)`, along the last axis."""
+    centred = torch.atleast_1d(t) * (2 / t1) - 1
+    terms = [torch.ones_like(centred), centred]
+    while len(terms) <= degree:
+        terms.append(2 * centred * terms[-1] - terms[-2])
+    return torch.cat(terms[: degree + 1], -1)
+
+
+def shifts_and_gates(
+    conditioning: Tensor, hidden: Sequence[int]
+) -> tuple[Sequence[Tensor], Sequence[Tensor] | None]:
+    """Split the conditioning layer's output into each hidden layer's shift and gate."""
+    if conditioning.shape[-1] == sum(hidden):
+        return conditioning.split(list(hidden), -1), None
+    shifts, logits = conditioning.chunk(2, -1)
+    return shifts.split(list(hidden), -1), (2 * logits.sigmoid()).split(list(hidden), -1)
+
+
+def _flattened(network: nn.Sequential) -> Iterator[nn.Module]:
+    for layer in network:
+        if type(layer) is nn.Sequential:
+            yield from _flattened(layer)
+        elif type(layer) is not nn.Identity:
+            yield layer
+
+
+def _alternating(
+    layers: Sequence[nn.Module],
+) -> tuple[list[Tensor], list[Tensor | None], tuple[Series, ...]]:
+    """Rewrite a chain of layers with exactly one linear map before and after each activation."""
+    like = next(layer.weight for layer in layers if isinstance(layer, nn.Linear))
+    matrices: list[Tensor] = []
+    biases: list[Tensor | None] = []
+    activations: list[Series] = []
+
+    def fill_gap() -> None:
+        if len(matrices) == len(activations):
+            width = len(matrices[-1]) if matrices else like.shape[1]
+            matrices.append(torch.eye(width, dtype=like.dtype, device=like.device))
+            biases.append(None)
+
+    for layer in layers:
+        if (series := series_of(layer)) is not None:
+            fill_gap()
+            activations.append(series)
+            continue
+        assert isinstance(layer, nn.Linear)
+        if len(matrices) == len(activations):
+            matrices.append(layer.weight)
+            biases.append(layer.bias)
+        else:
+            matrices[-1] = layer.weight @ matrices[-1]
+            biases[-1] = layer.bias if biases[-1] is None else layer(biases[-1])
+    fill_gap()
+    return matrices, biases, tuple(activations)
+
+
+def _couplings(matrices: list[Tensor]) -> tuple[Tensor, ...]:
+    """Return one matrix for up to two hidden layers, and beyond that one for each end."""
+    if len(matrices) == 1:
+        return ()
+    if len(matrices) == 2:
+        return ((matrices[0].T * matrices[1]).sum(0, keepdim=True),)
+    if len(matrices) == 3:
+        return (matrices[1] * (matrices[0] @ matrices[2]).T,)
+    below = (matrices[0].T[:, None] * matrices[1]).flatten(0, 1)
+    return below, (matrices[-1][:, None] * matrices[-2].T).flatten(0, 1)
+
+
+def _divergence(slopes: list[Value], weights: PerceptronWeights) -> Value:
+    depth = len(slopes)
+    if depth == 1:
+        return total(_linear(slopes[0], weights.couplings[0]))
+    if depth == 2:
+        return total(multiply(slopes[1], _linear(slopes[0], weights.couplings[0])))
+    # Both halves are (batch, dim, width): the derivatives in z_j of the last but one hidden
+    # layer's inputs, and those of f_j in its outputs.
+    batch, dim = slopes[0].shape[0], weights.matrices[0].shape[1]
+    below, above = [
+        reshape(_linear(slope, coupling), (batch, dim, len(coupling) // dim))
+        for slope, coupling in zip((slopes[0], slopes[-1]), weights.couplings, strict=True)
+    ]
+    for index in range(1, depth - 2):
+        slope = reshape(slopes[index], (batch, 1, slopes[index].shape[1]))
+        below = _linear(multiply(slope, below), weights.matrices[index + 1])
+    return total(multiply(slopes[-2], total(multiply(below, above), -2)))
+
+
+@dataclass(frozen=True)
+class _Conditioned:
+    """The series of g(u * gate + shift). Scaling it spares the jet's far larger rows."""
+
+    series: Series
+    shift: Tensor
+    gate: Tensor | None
+
+    def __call__(self, u: Tensor) -> Iterator[Tensor]:
+        if self.gate is None:
+            yield from self.series(u + self.shift)
+            return
+        terms = self.series(torch.addcmul(self.shift, u, self.gate))
+        yield next(terms)
+        yield next(terms) * self.gate
+        yield next(terms) * self.gate**2
+        yield next(terms) * self.gate**3
+
+
+def _linear(u: Value, weight: Tensor, bias: Tensor | None = None) -> Value:
+    if not isinstance(u, Jet):
+        if torch.compiler.is_compiling() and min(weight.shape) <= _THIN:
+            return _unrolled(u, weight) if bias is None else _unrolled(u, weight) + bias
+        return functional.linear(u, weight, bias)
+    second = None if u.second is None else _linear(u.second, weight)
+    return Jet(_linear(u.value, weight, bias), _linear(u.first, weight), second, u.frame)
+
+
+def _unrolled(u: Tensor, weight: Tensor) -> Tensor:
+    """Write a thin product elementwise, so that the compiler fuses it with its neighbours."""
+    if weight.shape[1] > _THIN:
+        return torch.stack([(u * row).sum(-1) for row in weight.unbind(0)], -1)
+    terms = [
+        x[..., None] * column
+        for x, column in zip(u.unbind(-1), weight.T.contiguous().unbind(0), strict=True)
+    ]
+    return sum(terms[1:], terms[0])
+
+
+def _polynomial(rows: Tensor, matrices: Tensor, basis: Tensor) -> Tensor:
+    """Apply the sum over n of basis_n matrices_n to each row."""
+    if basis.ndim == 1:
+        return functional.linear(rows, (basis[:, None, None] * matrices).sum(0))
+    terms = functional.linear(rows, matrices.flatten(0, 1)).unflatten(-1, matrices.shape[:2])
+    return (terms * basis[..., None]).sum(-2)

@@ -1,0 +1,369 @@
+"""One call of a flow: its fields bound to routes, and its transform, solves and base combined."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from cnf.calculus.algebra import add, multiply, where
+from cnf.calculus.diagnostics import DerivativeError
+from cnf.calculus.directions import (
+    UNDEFINED_DERIVATIVE,
+    as_jet,
+    axes,
+    join_directions,
+    require_defined,
+    split_directions,
+)
+from cnf.calculus.jet import Frame, Jet, Value, plain
+from cnf.calculus.memory import how_many_fit
+from cnf.calculus.soundness import CUT_GRAPH
+from cnf.fields import own_block
+from cnf.fields.audit import refuse_kinks
+from cnf.fields.base import Block
+from cnf.fields.general import general_block
+from cnf.flow.bases import base_derivatives, base_log_prob, outside_base
+from cnf.flow.data_space import DataSpace
+from cnf.flow.dynamics import (
+    Density,
+    DensityJets,
+    DensityState,
+    HessianTransport,
+    Parts,
+    Position,
+    ScoreTransport,
+    TransportState,
+    scaled,
+    unscaled,
+)
+from cnf.flow.integrator import Integrator
+from cnf.flow.query import Flow, Query
+from cnf.flow.results import DirectionalDerivatives, TrainingPass, Transport
+from solvers import NonFiniteError, SolverError
+from solvers.trusted import detach
+
+Need = Literal["velocity", "divergence", "derivatives"]
+"""The most that a call needs of a field: its velocity, the exact divergence, or that one's jets."""
+
+_MOST_AUDITED_SAMPLES = 4096
+
+
+class BoundFlow:
+    """A flow bound to one query and to its fields' current weights.
+
+    Each public method answers the whole query, in the caller's shapes. The private method of the
+    same name answers one flat chunk of it, which fits the memory budget.
+    """
+
+    def __init__(self, flow: Flow, query: Query, need: Need) -> None:
+        self.flow, self.query, self.base = flow, query, flow.base
+        self.space = None if flow.transform is None else DataSpace(flow.transform, query.event)
+        blocks = [self._bind(field, index, need) for index, field in enumerate(flow.blocks)]
+        if query.context is not None and not any(block.encode_context for block in blocks):
+            raise ValueError(
+                "A context was passed, but the field takes none; "
+                "use cnf.MLP(context_dim=...) or a field(t, z, context)."
+            )
+        if flow.compiled and not all(block.compilable for block in blocks):
+            self._warn_once(
+                "compile=True compiles a cnf.MLP or a plain nn.Sequential of linear layers and "
+                "smooth activations; other fields run eagerly."
+            )
+        self.faults = [block.faults for block in blocks if block.faults is not None]
+        self.kinks = [kink for faults in self.faults for kink in faults.kinks]
+        self.switches = any(faults.switches for faults in self.faults)
+        self.width = max(block.width for block in blocks)
+        self.integrator = Integrator(
+            blocks, flow.t1, flow.solver, flow.compiled, flow.memory_budget
+        )
+        if need == "derivatives":
+            self._require_derivatives()
+
+    def training_pass(self, dynamics: Density) -> TrainingPass:
+        """Return log p and any regularisers. The query's rows, if it has any, are the probes."""
+        query = self.query
+        self._require_whole_graph()
+        self._warn_of_kinks()
+        rows = len(query.rows[0]) if query.rows else query.x.shape[1] if dynamics.regularize else 1
+        log_prob, *penalties = map(query.scalars, self._run(self._log_prob, dynamics, rows=rows))
+        return TrainingPass(log_prob, *(penalties or (None, None)))
+
+    def log_prob(self) -> Tensor:
+        """Return log p by the exact trace."""
+        (log_prob,) = self._run(self._log_prob, Density())
+        return self.query.scalars(self._warn_when_differentiated(log_prob))
+
+    def jets(self, frame: Frame, *, rate: bool = False) -> DirectionalDerivatives:
+        """Return log p's derivatives along the query's rows, or else along the axes.
+
+        Only the axes can give the `rate` in time. A frame of first order gives `second` no rows.
+        """
+        query, unit = self.query, not self.query.rows
+        if unit:
+            self.query = replace(query, rows=(axes(query.x),))
+        count = len(self.query.rows[0])
+        # When even one sample is too large, its directions are taken a few at a time.
+        step = count if frame.curvature == "pairs" else min(count, self._how_many_fit(frame.order))
+        try:
+            log_prob, *rows = self._run(
+                self._jets, frame, unit, rate, step, rows=1 + step + frame.rows(step)
+            )
+        except NonFiniteError as error:
+            if self.faults:
+                error.add_note(f"If the field is finite there, note that {UNDEFINED_DERIVATIVE}.")
+            raise
+        log_prob_dt = query.scalars(rows.pop()) if rate else None
+        if self.faults:
+            require_defined(log_prob, rows[-1].T)
+        first, *others = (row.reshape(*query.lead, row.shape[1]) for row in rows)
+        second = others[0] if others else first[..., :0]
+        return DirectionalDerivatives(query.scalars(log_prob), first, second, log_prob_dt)
+
+    def transport(self, times: list[float] | Tensor, hessian: bool) -> Transport:
+        """Return the query's base points at these times, with the derivatives of log p there."""
+        lead, event, dim = self.query.lead, self.query.event, self.query.x.shape[1]
+        rows = (dim + 1) * (dim + 2) // 2 if hessian else 2
+        x, log_prob, score, *second = self._run(self._transport, times, hessian, rows=rows)
+
+        def time_first(part: Tensor, *shape: int) -> Tensor:
+            return part.transpose(0, 1).reshape((part.shape[1], *lead, *shape))
+
+        return Transport(
+            time_first(x, *event),
+            time_first(log_prob),
+            time_first(score, *event),
+            time_first(second[0], dim, dim) if hessian else None,
+        )
+
+    def to_base(self) -> Tensor:
+        return self.query.points(*self._run(self._to_base))
+
+    def from_base(self) -> Tensor:
+        return self.query.points(*self._run(self._from_base))
+
+    def from_base_with_log_prob(self) -> tuple[Tensor, Tensor]:
+        x, log_prob = self._run(self._from_base_with_log_prob)
+        return self.query.points(x), self.query.scalars(self._warn_when_differentiated(log_prob))
+
+    def velocity(self) -> Tensor:
+        return self.query.points(*self._run(self._velocity))
+
+    def velocity_and_divergence(self) -> tuple[Tensor, Tensor]:
+        velocity, divergence = self._run(self._velocity_and_divergence)
+        return self.query.points(velocity), self.query.scalars(divergence)
+
+    # One chunk: every result has the batch first.
+
+    def _log_prob(self, chunk: Query, dynamics: Density) -> Parts:
+        y, log_det, outside = self._to_flow(chunk.x)
+        zeros, probes = y.new_zeros(len(y)), chunk.rows[0] if chunk.rows else None
+        start = DensityState(y, change=zeros)
+        if dynamics.regularize:
+            start = start._replace(kinetic=zeros.clone(), jacobian_norm=zeros.clone())
+        end = self.integrator.carry(dynamics, start, chunk, to_base=True, probes=probes)
+        assert end.change is not None
+        log_prob = base_log_prob(self.base, end.z, chunk.event) + end.change
+        # The solve ran back in time, which negates the integrals.
+        integrals = [part for part in (end.kinetic, end.jacobian_norm) if part is not None]
+        penalties = [_masked(-integral, outside, 0.0) for integral in integrals]
+        return _in_data_space(log_prob, log_det, outside), *penalties
+
+    def _jets(self, chunk: Query, frame: Frame, unit: bool, rate: bool, step: int) -> Parts:
+        """Return log p, its rows of derivatives and any rate. One solve takes `step` directions."""
+        count = len(chunk.rows[0])
+        y, log_det, outside = self._to_flow(_jet(chunk.x, chunk.rows, frame))
+        y, rescale = as_jet(y, frame, count), not unit or self.space is not None
+        solved = [self._flow_jet(chunk, piece, rescale) for piece in split_directions(y, step)]
+        in_flow = join_directions([piece for piece, _ in solved])
+        log_prob = as_jet(_in_data_space(in_flow, log_det, outside), frame, count)
+        results = [row.T for row in log_prob.rows()]
+        if rate:
+            # The continuity equation. The transform's own volume change does not depend on time.
+            velocity, divergence = self.integrator.evaluate(Density(), y.value, chunk)
+            velocity = velocity if self.space is None else self.space.push(y.value, velocity)
+            results.append(-divergence - (velocity * in_flow.first.T).sum(1))
+        if self.base is not None:
+            beyond = outside_base(self.base, solved[0][1], chunk.event)
+            outside = beyond if outside is None else outside | beyond
+        return log_prob.value, *(_masked(result, outside, 0.0) for result in results)
+
+    def _flow_jet(self, chunk: Query, y: Jet, rescale: bool) -> tuple[Jet, Tensor]:
+        """Return the jet of log p in the flow's space, and the points of the base."""
+        scales = _scales(y) if rescale else ()
+        rows = tuple(row.contiguous() for row in unscaled(y.rows(), scales))
+        columns = tuple(row.new_zeros(*row.shape[:2], 1) for row in rows)
+        start = DensityState(y.value, rows, y.value.new_zeros(len(y)), columns)
+        dynamics = DensityJets(Frame(y.frame.curvature))
+        end = self.integrator.carry(dynamics, start, chunk, to_base=True, scales=scales)
+        assert end.change is not None
+        z = _jet(end.z, scaled(end.z_rows, scales), y.frame)
+        change_rows = tuple(row.squeeze(-1) for row in scaled(end.change_rows, scales))
+        change = _jet(end.change, change_rows, y.frame)
+        log_prob = add(base_log_prob(self.base, z, chunk.event), change)
+        assert isinstance(log_prob, Jet)
+        return log_prob, end.z
+
+    def _transport(self, chunk: Query, times: list[float] | Tensor, hessian: bool) -> Parts:
+        z = chunk.x
+        start = TransportState(z, *base_derivatives(self.base, z, chunk.event, hessian=hessian))
+        dynamics = HessianTransport(Frame("pairs")) if hessian else ScoreTransport()
+        path = self.integrator.follow(dynamics, start, chunk, times)
+        saved = tuple(part.transpose(0, 1) for part in path)
+        if self.space is None:
+            return saved
+        moved = self.space.push_derivatives(*(part.flatten(0, 1) for part in saved))
+        return tuple(new.reshape(old.shape) for new, old in zip(moved, saved, strict=True))
+
+    def _to_base(self, chunk: Query) -> Parts:
+        y, _, outside = self._to_flow(chunk.x)
+        z = self.integrator.carry(Position(), DensityState(y), chunk, to_base=True).z
+        return (_masked(z, outside, math.nan),)
+
+    def _from_base(self, chunk: Query) -> Parts:
+        y = self.integrator.carry(Position(), DensityState(chunk.x), chunk, to_base=False).z
+        return (y if self.space is None else self.space.to_data(y),)
+
+    def _from_base_with_log_prob(self, chunk: Query) -> Parts:
+        start = DensityState(chunk.x, change=chunk.x.new_zeros(len(chunk.x)))
+        end = self.integrator.carry(Density(), start, chunk, to_base=False)
+        assert end.change is not None
+        log_prob = base_log_prob(self.base, chunk.x, chunk.event) - end.change
+        if self.space is None:
+            return end.z, log_prob
+        x = self.space.to_data(end.z)
+        return x, log_prob - self.space.log_det(end.z, x)
+
+    def _velocity(self, chunk: Query) -> Parts:
+        y, _, outside = self._to_flow(chunk.x)
+        (velocity,) = self.integrator.evaluate(Position(), y, chunk)
+        velocity = velocity if self.space is None else self.space.push(y, velocity)
+        return (_masked(velocity, outside, 0.0),)
+
+    def _velocity_and_divergence(self, chunk: Query) -> Parts:
+        y, _, outside = self._to_flow(chunk.x)
+        velocity, divergence = self.integrator.evaluate(Density(), y, chunk)
+        if self.space is not None:
+            velocity = self.space.push(y, velocity)
+            divergence = divergence + self.space.log_det_rate(chunk.x, velocity)
+        return _masked(velocity, outside, 0.0), _masked(divergence, outside, 0.0)
+
+    def _to_flow(self, x: Value) -> tuple[Value, Value | None, Tensor | None]:
+        return (x, None, None) if self.space is None else self.space.to_flow(x)
+
+    # Binding and chunking.
+
+    def _bind(self, field: Any, index: int, need: Need) -> Block:
+        """Bind a field to its own route, or else audit it within its span of time."""
+        flow, query, divergence = self.flow, self.query, need != "velocity"
+        if (block := own_block(field, query.event, divergence=divergence)) is not None:
+            return block
+        _, trial = next(replace(query, x=detach(query.x)).chunks(_MOST_AUDITED_SAMPLES))
+        start = flow.t1 * index / len(flow.blocks)
+        t = detach(trial.t) if isinstance(trial.t, Tensor) else trial.x.new_full((), trial.t)
+        t = t.clamp(start, start + flow.t1 / len(flow.blocks))
+        t = t[:, None] if t.ndim else t
+        times = (t, start + 0.618 * (t - start))  # A field may vanish at a round time.
+        options = {"divergence": divergence, "smooth_only": need == "derivatives"}
+        with self._explaining_chunks(trial, audited=True):
+            return general_block(field, query.event, times, trial.x, trial.context, **options)
+
+    def _run(self, method: Callable[..., Parts], *options: Any, rows: int = 1) -> Parts:
+        """Join a method's results for each chunk. A sample takes `rows` times a block's width."""
+        pieces = []
+        for start, chunk in self.query.chunks(self._how_many_fit(rows)):
+            try:
+                with self._explaining_chunks(chunk, audited=bool(self.faults)):
+                    pieces.append(method(chunk, *options))
+            except SolverError as error:
+                raise error.renumbered(start) if start else error from None
+        return pieces[0] if len(pieces) == 1 else tuple(map(torch.cat, zip(*pieces, strict=True)))
+
+    def _how_many_fit(self, rows: int) -> int:
+        return how_many_fit(rows * self.width, self.query.x, self.flow.memory_budget)
+
+    @contextmanager
+    def _explaining_chunks(self, chunk: Query, *, audited: bool) -> Iterator[None]:
+        """Add a note to the errors of a user's field that was given only part of the batch."""
+        try:
+            yield
+        except (RuntimeError, ValueError) as error:
+            size, batch = len(chunk.x), len(self.query.x)
+            if audited and size < batch and not isinstance(error, SolverError | DerivativeError):
+                error.add_note(
+                    f"The field was given {size:,} of the {batch:,} points; if it closes over a "
+                    "tensor with one row for each point, pass that as context= instead."
+                )
+            raise
+
+    # What the audits found.
+
+    def _require_derivatives(self) -> None:
+        """Refuse a field for which derivatives of log p would be wrong, and warn of any doubt."""
+        self._require_whole_graph()
+        refuse_kinks(self.kinks)
+        self._warn_of_kinks()
+        solver = self.flow.solver
+        too_tight = solver.steps is None and max(solver.rtol, solver.atol) < 1e-6
+        if too_tight and self.query.x.dtype == torch.float32:
+            self._warn_once(
+                "In float32, tolerances under 1e-6 cost many steps and make derivatives no better; "
+                "call flow.double(), or loosen them."
+            )
+
+    def _require_whole_graph(self) -> None:
+        if any(faults.cut for faults in self.faults):
+            raise DerivativeError(f"The field {CUT_GRAPH}")
+
+    def _warn_of_kinks(self) -> None:
+        if self.kinks:
+            self._warn_once(
+                f"The field has a kink in {', '.join(self.kinks)}, so gradients miss the moving "
+                "time at which a path crosses it; use a smooth activation such as SiLU or tanh."
+            )
+        elif self.switches:
+            self._warn_once(
+                "The field compares values computed from z, so derivatives are wrong unless its "
+                "branches join smoothly; if they do not, use a smooth function such as SiLU."
+            )
+
+    def _warn_when_differentiated(self, log_prob: Tensor) -> Tensor:
+        if (self.kinks or self.switches) and log_prob.requires_grad:
+            log_prob.register_hook(lambda _: self._warn_of_kinks())
+        return log_prob
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self.flow._warned:
+            self.flow._warned.add(message)
+            warnings.warn(message, stacklevel=2)
+
+
+def _jet(value: Value, rows: Parts, frame: Frame) -> Jet:
+    return Jet(value, rows[0], rows[1] if len(rows) == 2 else None, frame)
+
+
+def _in_data_space(log_prob: Value, log_det: Value | None, outside: Tensor | None) -> Value:
+    if log_det is None or outside is None:
+        return log_prob
+    excluded = plain(log_prob).new_full((), -math.inf)
+    return where(outside, excluded, add(log_prob, multiply(log_det, -1.0)))
+
+
+def _masked(values: Tensor, mask: Tensor | None, fill: float) -> Tensor:
+    if mask is None:
+        return values
+    return values.masked_fill(mask if values.ndim == 1 else mask[:, None], fill)
+
+
+def _scales(y: Jet) -> Parts:
+    """Return the natural size of each row of a jet's derivatives."""
+    lengths = detach(y.first).abs().amax(-1, keepdim=True)
+    scales = [lengths]
+    if y.frame.order == 2:
+        products = torch.mul(*y.frame.factors(lengths, lengths))
+        scales.append(products.amax(0, keepdim=True) if y.frame.curvature == "sum" else products)
+    return tuple(scale.masked_fill(scale < torch.finfo(scale.dtype).tiny, 1.0) for scale in scales)
