@@ -109,7 +109,8 @@ class ReverseKL(Equation):
         return -self.log_weights(flow, n, generator=generator)
 
     def _jobs(self, *, training: bool) -> tuple[Job, ...]:
-        return (Job("map"), Job("log_prob", gradients=True)) if training else (Job("log_prob"),)
+        own = (Job("map"), Job("log_prob", gradients=True)) if training else ()
+        return Job("log_prob"), *own
 
     def _log_target(self, x: Tensor) -> Tensor:
         return shaped("The target", self.target(x), (len(x),), (len(x), 1)).reshape(len(x))

@@ -118,6 +118,44 @@ def test_curvature_along_shared_or_own_directions(route):
     assert_close(flow.log_prob_curvature(x, torch.zeros(1, 3)), [0] * 4)
 
 
+@both_routes
+def test_directional_derivatives_are_those_of_the_score_and_the_hessian(route):
+    flow, x, v = cnf.CNF(route(mlp()), 3, solver=FIXED), points(2, 4, 3), points(2, 3)
+    expected, hessian = flow.derivatives(x), flow.log_prob_hessian(x)
+    products = torch.einsum("ki,...ij,lj->...kl", v, hessian, v)
+    each = products.diagonal(0, -2, -1)
+    pairs = products[..., *torch.triu_indices(2, 2)]
+    for curvature, second in {"sum": each.sum(-1, True), "each": each, "pairs": pairs}.items():
+        found = flow.directional_derivatives(x, v, curvature=curvature)
+        torch.testing.assert_close(found, (expected.log_prob, expected.score @ v.T, second, None))
+    along_axes = flow.directional_derivatives(x, curvature="each")
+    assert_close(along_axes.second, hessian.diagonal(0, -2, -1))
+    assert_close(along_axes.log_prob_dt, expected.log_prob_dt)
+
+
+@both_routes
+def test_the_velocity_and_its_divergence_obey_the_continuity_equation(route):
+    transform = cnf.ColumnTransform.fit(points(9, 3).exp(), lower=[0, 0, 0], whiten=True)
+    flow = cnf.CNF([route(mlp()), mlp()], 3, transform=transform, solver=FIXED)
+    x, t = points(2, 4, 3).exp(), torch.rand(4, dtype=torch.float64)
+    x[0, 0, 0] = -1  # Outside the support, all of them are zero.
+    (velocity, divergence), found = flow.velocity_and_divergence(x, t=t), flow.derivatives(x, t=t)
+    assert_close(velocity, flow.velocity(x, t=t))
+    assert_close(-divergence - (velocity * found.score).sum(-1), found.log_prob_dt)
+
+
+def test_base_samples_are_those_that_sampling_starts_from():
+    mean = points(3).requires_grad_()
+    flow = cnf.CNF(mlp(context_dim=2), 3, base=torch.distributions.Normal(mean, 1), solver=FIXED)
+    context = points(4, 2)
+    z, x = (
+        draw(5, context=context, generator=torch.Generator().manual_seed(1))
+        for draw in (flow.base_samples, flow.sample)
+    )
+    assert_close(flow.from_base(z, context=context), x)
+    assert_close(torch.autograd.grad(z.sum(), mean)[0], [20] * 3)
+
+
 def test_random_directions_estimate_the_laplacian_without_bias():
     flow, x = cnf.CNF(mlp(), 3, solver=FIXED), points(3)
     with torch.no_grad():
@@ -238,6 +276,7 @@ def plain():
         (lambda: plain().log_prob(points(3), context=points(2)), "takes none"),
         (lambda: plain()(points(4, 3), probe=points(5, 3)), "probe"),
         (lambda: plain().log_prob_curvature(points(4, 3), points(3)), r"\(k, 3\) or \(k, 4, 3\)"),
+        (lambda: plain().directional_derivatives(points(3), curvature="all"), "curvature must"),
         (lambda: plain().sample(-1), "n must be"),
         (lambda: conditional().log_prob(points(3)), "context_dim=2 but got none"),
         (lambda: conditional().log_prob(points(3), context=points(5)), "context_dim=2"),

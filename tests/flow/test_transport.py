@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 import torch
 from torch import distributions as D
@@ -53,6 +55,27 @@ def test_transport_is_differentiable_in_weights_context_and_times(hessian):
     assert torch.autograd.gradcheck(
         loss, (times.clone().requires_grad_(), context.requires_grad_())
     )
+
+
+def test_fixed_steps_land_on_a_matrix_of_times():
+    early, late, z = mlp(2), mlp(2), points(3, 2)
+    flow = cnf.CNF([early, late], 2, solver=cnf.Solver("euler", steps=2))
+    times = torch.tensor([[0.1, 0.4], [0.6, 0.9]], dtype=torch.float64, requires_grad=True)
+    x, expected, knots = z, [], [0.0, *times[0], 0.5, *times[1]]
+    for (start, stop), field in zip(pairwise(knots), [early] * 3 + [late] * 2, strict=True):
+        x = x + (stop - start) * field(start, x)
+        expected.append(x)
+    found, expected = flow.transport(z, times).x, torch.stack(expected[:2] + expected[3:])
+    assert_close(found, expected)
+    assert_same_gradients(found.square().sum(), expected.square().sum(), [times])
+
+
+@pytest.mark.parametrize(
+    "times", [[[0.4, 0.1], [0.6, 0.9]], [[0.6], [0.9]], [[0.1], [1.1]], [[], []]]
+)
+def test_a_matrix_of_times_must_rise_within_each_block(times):
+    with pytest.raises(ValueError, match="one row for each of the flow's 2 blocks"):
+        cnf.CNF([mlp(2), mlp(2)], 2, solver=FIXED).transport(points(2), torch.tensor(times))
 
 
 def test_every_adjoint_serves_transport():
