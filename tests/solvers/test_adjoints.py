@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import math
 
@@ -233,13 +234,19 @@ def test_transforms_work_with_fixed_steps(transform):
 )
 def test_transforms_are_otherwise_right_or_raise(transform, adjoint, method, steps):
     y0 = double([0.8, -0.3])
-    try:
-        found = transform(lambda y: cubic(y, tight(method, adjoint, steps=steps)))(y0)
-    except (AdjointError, ValueError):
-        assert (
-            method != "tsit5" or adjoint == "backsolve" or transform is TRANSFORMS["vmap of grad"]
-        )
+    vmapped = transform is TRANSFORMS["vmap of grad"]
+    if adjoint == "backsolve":
+        outcome = pytest.raises(AdjointError, match="'backsolve' does not work under torch")
+    elif method == "scipy:RK45":
+        outcome = pytest.raises(AdjointError, match="SciPy's methods do not work under torch")
+    elif vmapped:
+        outcome = pytest.raises(ValueError, match="on the host, which cannot be done under vmap")
+    elif method == "torchdiffeq:dopri5":
+        outcome = pytest.raises(AdjointError, match="dopri5' does not work under torch")
     else:
+        outcome = contextlib.nullcontext()
+    with outcome:
+        found = transform(lambda y: cubic(y, tight(method, adjoint, steps=steps)))(y0)
         assert_close(found, transform(cubic_exact)(y0), rtol=1e-5, atol=1e-6)
 
 

@@ -159,6 +159,17 @@ def test_the_result_may_be_changed_in_place(adjoint):
 
 
 def test_a_long_chain_is_freed_without_recursion():
-    solve(
-        lambda t, y: y.sin(), torch.ones(1, requires_grad=True), 0, 1, Solver("euler", steps=5000)
-    )
+    states = []
+
+    def f(t, y):
+        states.append(weakref.ref(y.untyped_storage()))
+        return y.sin()
+
+    solution = solve(f, torch.ones(1, requires_grad=True), 0, 1, Solver("euler", steps=5000))
+    assert sum(state() is not None for state in states) == 5000
+    gc.disable()  # a cycle would keep the chain until some later collection
+    try:
+        del solution
+        assert not any(state() is not None for state in states)
+    finally:
+        gc.enable()

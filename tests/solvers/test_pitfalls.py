@@ -94,7 +94,6 @@ def test_quiet_neighbours_do_not_dilute_a_samples_error(method, adjoint):
         y1 = solve(lambda t, y: active * 20 * torch.cos(20 * t), y0, 0, 1, solver).y
         return abs(y1[0].item() - math.sin(20))
 
-    assert math.sin(20) == pytest.approx(0.912945, abs=1e-6)
     assert error(1000) <= 1.01 * error(1) < 1e-4
 
 

@@ -14,7 +14,7 @@ import torch
 from torch.testing import assert_close
 
 import solvers
-from solvers import AdjointError, Backsolve, NonFiniteError, Solver, solve
+from solvers import AdjointError, Backsolve, NonFiniteError, Solver, errors, solve
 from tests.solvers.cases import decay, double, every_adjoint, tight
 
 ROOT = Path(__file__).parents[2]
@@ -207,3 +207,11 @@ def test_f_may_return_the_same_buffer_every_time(method, steps, through_numpy, m
 
         solver = Solver(method, steps=steps)
         assert_close(solve(f, y0, 0, 1, solver).y, solve(lambda t, y: -y, y0, 0, 1, solver).y)
+
+
+def test_every_exception_and_result_is_exported():
+    raised = {value for value in vars(errors).values() if isinstance(value, type)}
+    solution = solve(decay, torch.ones(1), 0, 1)
+    wanted = {each for each in raised if issubclass(each, Exception)}
+    wanted |= {type(solution), type(solution.stats)}
+    assert wanted <= {getattr(solvers, name) for name in solvers.__all__}
