@@ -1,4 +1,4 @@
-"""Checkpointing that keeps the autograd graph and drops only the tensors that it saves.
+"""Gradient checkpointing that keeps the autograd graph and drops only the tensors that it saves.
 
 The graph is the one that plain autograd builds, so closed-over tensors and derivatives of every
 order are right by construction. Unlike with `torch.utils.checkpoint`, a function that calls
@@ -45,19 +45,19 @@ _KEPT = (
 
 
 class Checkpoints:
-    """A chain of segments, of which at most one has its saved tensors in memory."""
+    """A chain of checkpointed segments, of which at most one has its saved tensors in memory."""
 
     def __init__(self, modules: Iterable[nn.Module], device: torch.device) -> None:
         self.replay_state = ReplayState(modules, device)
         self.device = device
         # The segment is named by a token, since a reference to it would make a cycle.
-        self.latest: tuple[object, _Tape] | None = None
+        self.latest: tuple[object, _SavedTensors] | None = None
         self._usable = True
         self._holding: bool | None = None  # the first segment holds, and finds out
 
     @classmethod
     def if_useful(cls, modules: Iterable[nn.Module], device: torch.device) -> "Checkpoints | None":
-        """None where no graph is recorded, or where autograd's hooks cannot work."""
+        """A new chain, or None where no graph is recorded or autograd's hooks cannot work."""
         # A compiler chooses for itself what to keep and what to recompute.
         if not torch.is_grad_enabled() or torch.compiler.is_compiling():
             return None
@@ -67,16 +67,17 @@ class Checkpoints:
         return cls(modules, device)
 
     def run(self, compute: Callable[[State, bool], tuple[Result, State]], inputs: State) -> Result:
-        """Run `compute(inputs, again)`, which returns a result and tensors that witness it.
+        """Run `compute(inputs, again)` as a segment. It returns a result and some check values.
 
-        The witnesses are kept, and must come out the same when it is run again.
+        The check values are kept, and must come out the same when the segment is recomputed.
         """
         while self._usable:
-            segment, tape = _Segment(self, compute, inputs), _Tape(self._holding is not False)
+            segment = _Segment(self, compute, inputs)
+            saved = _SavedTensors(holding=self._holding is not False)
             try:
-                result = segment.record(inputs, tape)
+                result = segment.record(inputs, saved)
             except _DroppedTooSoon:
-                if tape.holding:  # then it is meant for a segment around this one
+                if saved.holding:  # then it is meant for a segment around this one
                     raise
                 self._holding = True
             except RuntimeError as error:
@@ -85,7 +86,7 @@ class Checkpoints:
                 warn(_KEPT.format("torch.func.grad, vjp or jacrev inside the function"))
                 self._usable = False
             else:
-                self._holding = self._holding or tape.was_read
+                self._holding = self._holding or saved.was_read
                 return result
             segment.random_state.restore()
         return compute(inputs, False)[0]
@@ -103,10 +104,13 @@ def assert_reproduced(expected: Tensor, found: Tensor) -> None:
 
 
 class _DroppedTooSoon(BaseException):
-    """The function began to differentiate part of the way through a chain. Not for it to catch."""
+    """Signals that the function has read a dropped tensor, by differentiating within a segment.
+
+    It is a `BaseException` so that the function does not catch it.
+    """
 
 
-class _Tape:
+class _SavedTensors:
     """The tensors that autograd saves during one run, in order."""
 
     def __init__(self, holding: bool) -> None:
@@ -132,19 +136,19 @@ class _Tape:
         return tensor
 
     def signature(self) -> int:
-        """Differs between runs that took different paths, or between which a weight changed."""
+        """A hash that differs if two runs took different paths, or a weight changed between."""
         return hash(tuple(self.marks))
 
-    def close(self) -> "_Tape":
-        """Hand over the tensors, which the graph that they belong to would keep in a cycle."""
-        heir = _Tape(self.holding)
-        heir.tensors, heir.marks = self.tensors, self.marks
+    def close(self) -> "_SavedTensors":
+        """Move the tensors to a new owner, since their graph would keep this one in a cycle."""
+        owner = _SavedTensors(self.holding)
+        owner.tensors, owner.marks = self.tensors, self.marks
         self.tensors, self.marks = [], []
-        return heir
+        return owner
 
 
 class _Segment:
-    """One run of a function. It lives as long as any tensor that it saved might be needed."""
+    """One checkpointed call. It lives as long as any tensor that it saved might be needed."""
 
     def __init__(
         self, chain: Checkpoints, compute: Callable[[State, bool], tuple[Any, State]], inputs: State
@@ -152,21 +156,21 @@ class _Segment:
         self.random_state = RandomState(chain.device)
         self._chain, self._compute, self._token = chain, compute, object()
         self._inputs = [(detach(x), x.requires_grad, version(x)) for x in inputs]
-        self._witnesses: list[tuple[Tensor, int]] = []
+        self._checks: list[tuple[Tensor, int]] = []
         self._signature = 0
-        self._recording: _Tape | None = None
+        self._recording: _SavedTensors | None = None
 
-    def record(self, inputs: State, tape: _Tape) -> Any:
-        self._recording = tape
+    def record(self, inputs: State, saved: _SavedTensors) -> Any:
+        self._recording = saved
         try:
             # TorchScript would rewrite a function between its runs, and then save other tensors.
-            with saved_tensors_hooks(tape.pack, self._unpack), optimized_execution(False):
-                result, witnesses = self._compute(inputs, False)
-            self._signature = tape.signature()
+            with saved_tensors_hooks(saved.pack, self._unpack), optimized_execution(False):
+                result, checks = self._compute(inputs, False)
+            self._signature = saved.signature()
         finally:
             self._recording = None
-            tape.close()
-        self._witnesses = [(x, version(x)) for x in detached(witnesses)]
+            saved.close()
+        self._checks = [(x, version(x)) for x in detached(checks)]
         return result
 
     def _unpack(self, index: int) -> Tensor:
@@ -174,14 +178,14 @@ class _Segment:
             return self._recording.unpack(index)
         latest = self._chain.latest
         if latest is None or latest[0] is not self._token:
-            latest = self._chain.latest = None  # free one tape before making the next
+            latest = self._chain.latest = None  # free one segment's tensors first
             latest = self._chain.latest = (self._token, self._replay())
         return latest[1].unpack(index)
 
-    def _replay(self) -> _Tape:
+    def _replay(self) -> _SavedTensors:
         if any(version(x) != recorded for x, _, recorded in self._inputs):
             raise AdjointError(_OVERWRITTEN)
-        tape = _Tape(holding=True)
+        saved = _SavedTensors(holding=True)
         try:
             with (
                 outside_transforms(),  # the backward pass may be under vmap
@@ -189,16 +193,16 @@ class _Segment:
                 torch.enable_grad(),
                 self._chain.replay_state.restored(),
                 self.random_state.replayed(),
-                saved_tensors_hooks(tape.pack, tape.unpack),
+                saved_tensors_hooks(saved.pack, saved.unpack),
                 optimized_execution(False),
             ):
                 inputs = tuple(detach(x).requires_grad_(needed) for x, needed, _ in self._inputs)
-                witnesses = self._compute(inputs, True)[1]
+                checks = self._compute(inputs, True)[1]
         finally:
-            tape = tape.close()
-        if tape.signature() != self._signature:
+            saved = saved.close()
+        if saved.signature() != self._signature:
             raise AdjointError(_CHANGED)
-        for (expected, recorded), found in zip(self._witnesses, witnesses, strict=True):
+        for (expected, recorded), found in zip(self._checks, checks, strict=True):
             if version(expected) == recorded:  # the caller may overwrite a final result
                 assert_reproduced(expected, found)
-        return tape
+        return saved

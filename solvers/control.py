@@ -21,7 +21,7 @@ _SMALLEST_STEP = 1e-30
 
 
 class Controller:
-    """Chooses the steps of one solve by a method whose error estimate is O(size ** order)."""
+    """The step size controller of one solve, for an error estimate that is O(size ** order)."""
 
     def __init__(self, problem: Problem, solver: Solver, order: int, y0: State) -> None:
         _require_values(y0[0])
@@ -71,9 +71,9 @@ class Controller:
             torch.maximum(detach(y0).abs(), detach(y1).abs()).mul_(rtol).add_(atol)
             for y0, y1 in zip(before, after, strict=True)
         ]
-        return self.judge(tuple(map(torch.div, error, scale)))
+        return self.worst_ratio(tuple(map(torch.div, error, scale)))
 
-    def judge(self, errors: State) -> float:
+    def worst_ratio(self, errors: State) -> float:
         """As `error_ratio`, for errors already in units of the tolerance. NaN becomes infinity."""
         self._errors = errors
         ratio = _read(self.problem.norm.worst(errors))
@@ -82,6 +82,7 @@ class Controller:
         return math.inf if math.isnan(ratio) else ratio
 
     def next_size(self, size: float, ratio: float) -> float:
+        """The size of the next attempt, after one whose error was `ratio` times the tolerance."""
         growth = _SAFETY * max(ratio, 1e-15) ** (-1 / self.order)
         limit = 1.0 if self._just_rejected else _MAX_GROWTH
         self._just_rejected = ratio > 1
@@ -93,8 +94,10 @@ class Controller:
         stalled = stalled or size < max(4 * math.ulp(progress), _SMALLEST_STEP)
         exhausted = self._attempts > self.solver.max_steps
         # A long trial step may leave the domain of f, so NaN is final only in a very short one.
-        cornered = self._errors is self._failed_errors and size < 64 * self._resolution * progress
-        if not (stalled or exhausted or cornered):
+        nan_is_final = (
+            self._errors is self._failed_errors and size < 64 * self._resolution * progress
+        )
+        if not (stalled or exhausted or nan_is_final):
             return
         if self._failed_errors and (self._errors is self._failed_errors or exhausted):
             require_finite(self.problem, progress, self._failed_errors)
@@ -111,6 +114,7 @@ class Controller:
 
 
 def require_finite(problem: Problem, progress: float, *states: State) -> None:
+    """Raise a `NonFiniteError` that names the samples in which any state is not finite."""
     samples = sorted({sample for state in states for sample in problem.norm.non_finite(state)})
     if samples:
         raise NonFiniteError(

@@ -1,4 +1,4 @@
-"""The ways in which a solve fails or gives cause for doubt."""
+"""The exceptions and the warning of `solvers`."""
 
 import warnings
 from collections.abc import Iterable
@@ -8,9 +8,11 @@ _SAMPLES_SHOWN = 8
 
 
 class SolverError(RuntimeError):
-    """A solve that failed at `time` because of `samples`, which index the batch.
+    """A failed solve. Its message names a remedy.
 
-    With times per sample, `time` is that of the first sample named.
+    Attributes:
+        time: The time of the failure. With times per sample, it is that of the first sample named.
+        samples: The indices in the batch of the samples at fault.
     """
 
     def __init__(self, problem: str, remedy: str, time: float, samples: Iterable[int]) -> None:

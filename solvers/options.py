@@ -7,14 +7,18 @@ from numbers import Integral, Real
 from solvers.methods import find_method
 
 ADJOINTS = ("direct", "checkpoint", "backsolve")
+"""The names that `Solver` takes as its adjoint. Those of its methods are in `methods.METHODS`."""
 
 
 @dataclass(frozen=True)
 class Backsolve:
-    """The continuous adjoint: gradients from a second solve, backwards, in constant memory.
+    """Options of the continuous adjoint, which finds gradients by a backward solve.
 
-    `rtol` and `atol` govern that solve and default to the solver's. With `seminorm`, its step
-    control ignores the integrals that become parameter gradients, since nothing depends on them.
+    Args:
+        rtol: The relative tolerance of that solve; by default the solver's.
+        atol: Its absolute tolerance; by default the solver's.
+        seminorm: Leave the integrals that become parameter gradients out of its step control,
+            since nothing depends on them.
     """
 
     rtol: float | None = None
@@ -32,13 +36,25 @@ class Backsolve:
 
 @dataclass(frozen=True, repr=False)
 class Solver:
-    """A method, its step control and the way in which gradients are found.
+    """The settings of a solve: a method, its step control and its adjoint.
 
-    `steps=n` takes n equal steps. Otherwise steps adapt, to keep each sample's local error below
-    `atol + rtol * |y|`, in at most `max_steps` attempts of at most `max_step_size` in time.
+    Adaptive steps keep each sample's local error below `atol + rtol * |y|`.
 
-    >>> Solver("rk4", steps=8, adjoint="direct")
-    Solver('rk4', steps=8, adjoint='direct')
+    Args:
+        method: `"tsit5"`, `"dopri5"`, `"bosh3"`, `"rk4"`, `"midpoint"`, `"euler"`, or another
+            library's as `"torchdiffeq:NAME"` or `"scipy:NAME"`.
+        rtol: The relative tolerance.
+        atol: The absolute tolerance.
+        steps: Take this many equal steps, with no error control, instead of adapting.
+        max_steps: The most attempts that adaptive steps may take.
+        max_step_size: The longest adaptive step, in units of time. By default it is a tenth of the
+            span while gradients are recorded, and otherwise the whole span.
+        adjoint: How gradients are found: `"direct"`, `"checkpoint"`, `"backsolve"` or a
+            `Backsolve`.
+
+    Examples:
+        >>> Solver("rk4", steps=8, adjoint="direct")
+        Solver('rk4', steps=8, adjoint='direct')
     """
 
     method: str = "tsit5"

@@ -12,7 +12,10 @@ from solvers.times import Span
 
 
 class BufferGuard:
-    """Copies the first derivative, and all the others if the second shows the same memory."""
+    """Protects a step's stages from an `f` that returns the same memory at every call.
+
+    It copies the first derivative, and all the others if the second is in the same memory.
+    """
 
     def __init__(self) -> None:
         self.needed = True
@@ -38,7 +41,13 @@ def _has_storage(x: Tensor) -> bool:
 
 @dataclass
 class Stats:
-    """Counts of the evaluations of `f`, and of accepted and rejected steps."""
+    """Counts of the work of a solve.
+
+    Attributes:
+        evaluations: The calls of `f`.
+        accepted: The steps that were kept.
+        rejected: The steps that were tried and taken back.
+    """
 
     evaluations: int = 0
     accepted: int = 0
@@ -71,7 +80,7 @@ class Field:
 
 @dataclass(frozen=True)
 class Problem:
-    """dy/ds = span.factor * slope(s, y), for progress s from 0 to 1."""
+    """An ODE in progress s from 0 to 1: dy/ds = span.factor * slope(s, y)."""
 
     slope: Callable[[float, State], State]
     span: Span
@@ -92,6 +101,7 @@ class Problem:
 
 
 def _conform(derivative: object, part: Tensor) -> Tensor:
+    """The derivative of one part, checked against that part and in its dtype."""
     if not isinstance(derivative, Tensor) or derivative.shape != part.shape:
         raise ValueError(
             f"f returned {_describe(derivative)} as the derivative of {_describe(part)}: "

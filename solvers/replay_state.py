@@ -1,4 +1,4 @@
-"""What a function depends on besides its arguments, captured so that it can be run again."""
+"""Snapshots of what a function depends on besides its arguments, so that it can be run again."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -12,14 +12,14 @@ from solvers._torch_compat import is_capturing, tensor_tables
 
 
 def modules_of(f: object, args: Iterable[object] = ()) -> list[nn.Module]:
-    """The modules in plain sight: `f` itself, the owner of a method, and arguments."""
+    """The modules that `f` is known to use: itself, the owner of a method, and arguments."""
     if isinstance(f, partial):
         return modules_of(f.func, [*f.args, *f.keywords.values(), *args])
     return [x for x in (f, getattr(f, "__self__", None), *args) if isinstance(x, nn.Module)]
 
 
 class ReplayState:
-    """The autocast settings, and the modules' weights, buffers and modes, as they are now.
+    """A snapshot of the autocast settings, and of some modules' weights, buffers and modes.
 
     A backward pass runs after `autocast` or `torch.func.functional_call` has ended.
     """
@@ -41,7 +41,7 @@ class ReplayState:
 
     @contextlib.contextmanager
     def restored(self, substitute: Callable[[Any], Any] = lambda x: x) -> Iterator[None]:
-        """Put it all back for a while, with `substitute` applied to each weight and buffer."""
+        """Restore the snapshot within a scope, with `substitute` applied to each entry."""
         present = [(table, name, table[name]) for table, name, _ in self._entries]
         with contextlib.ExitStack() as stack:
             for kind, dtype, enabled in self._autocast:
@@ -57,7 +57,7 @@ class ReplayState:
 
 
 class RandomState:
-    """The state of the default generators of the CPU and of one device."""
+    """A snapshot of the default random generators of the CPU and of one device."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

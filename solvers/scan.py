@@ -23,15 +23,21 @@ def scan(
     keep: str = "all",
     checkpoint: bool = False,
 ) -> tuple[Any, Any]:
-    """Apply `carry, output = step(carry, x)` to each x of `inputs`, and return both.
+    """Run the recurrence `carry, output = step(carry, x)` over each x of `inputs`.
 
-    `inputs` is a tensor, read along its first axis, or a list. The carry and the outputs are
-    tensors or tuples of them. With `keep="all"` the outputs are stacked on a new first axis, and
-    with `keep="last"` only the last is returned. Empty inputs give the carry back, and None.
-    `checkpoint=True` keeps only each step's carry, and recomputes the rest for gradients.
+    Args:
+        step: Returns the next carry and an output. Each is a tensor or a tuple of tensors.
+        carry: The first carry.
+        inputs: A tensor, read along its first axis, or a list.
+        keep: `"all"` stacks the outputs on a new first axis, and `"last"` keeps only the last.
+        checkpoint: Keep only each step's carry, and recompute the rest for gradients.
 
-    >>> scan(lambda total, x: (total + x, total), torch.tensor(0), torch.tensor([1, 2, 3]))
-    (tensor(6), tensor([0, 1, 3]))
+    Returns:
+        The last carry and the outputs, which are None if `inputs` is empty.
+
+    Examples:
+        >>> scan(lambda total, x: (total + x, total), torch.tensor(0), torch.tensor([1, 2, 3]))
+        (tensor(6), tensor([0, 1, 3]))
     """
     if keep not in ("all", "last"):
         raise ValueError(f"keep must be 'all' or 'last', not {keep!r}.")

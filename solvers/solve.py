@@ -18,10 +18,13 @@ _DEFAULT_SOLVER = Solver()
 
 @dataclass(frozen=True)
 class Solution:
-    """The state `y` at t1, and the states `saved` at `save_at`, both structured like y0.
+    """The result of `solve`.
 
-    `saved` has time as a new first axis, and is None without `save_at`. `backward_stats` starts at
-    zero, and each backward pass adds the evaluations and steps that it needs.
+    Attributes:
+        y: The state at t1, structured like y0.
+        saved: The states at `save_at`, structured like y0, with time as a new first axis; or None.
+        stats: The work of the solve.
+        backward_stats: The work of its gradients: zero at first, and each backward pass adds to it.
     """
 
     y: Any
@@ -41,16 +44,30 @@ def solve(
     params: Iterable[Tensor] = (),
     save_at: Tensor | Sequence[float | Tensor] | None = None,
 ) -> Solution:
-    """Integrate dy/dt = f(t, y, *args) from y(t0) = y0 to t1.
+    """Integrate the ODE dy/dt = f(t, y, *args) from y(t0) = y0 to t1, differentiably.
 
-    `y0` is a tensor or a tuple of tensors, batch first. `t0` and `t1` are in either order, and
-    shared or of shape (batch,); `f` then gets `t` with shape () or (batch, 1). `save_at` holds
-    times within the span, in any order. `params` names the tensors that `f` closes over, which
-    only `backsolve` needs to be told.
+    Args:
+        f: Returns the derivative, structured like `y`. It gets `t` with shape (), or (batch, 1) if
+            any time differs between samples.
+        y0: A tensor or a tuple of tensors, batch first.
+        t0: The initial time: a number, or a tensor of shape () or (batch,).
+        t1: The final time, likewise. It may be before `t0`.
+        solver: The method, the step control and the adjoint.
+        args: Further arguments of `f`.
+        params: The tensors that `f` closes over, which only `backsolve` needs to be told.
+        save_at: Times within the span, in any order, of shape (times,) or (times, batch).
 
-    >>> solution = solve(lambda t, y: -y, torch.ones(1), 0.0, 1.0)
-    >>> round(solution.y.item(), 4)
-    0.3679
+    Returns:
+        The final state, the saved states and the counts of work.
+
+    Raises:
+        SolverError: If adaptive steps cannot reach `t1`.
+        AdjointError: If the adjoint could not give a derivative that is needed.
+
+    Examples:
+        >>> solution = solve(lambda t, y: -y, torch.ones(1), 0.0, 1.0)
+        >>> round(solution.y.item(), 4)
+        0.3679
     """
     _check_call(f, solver, args)
     state = as_state(y0)

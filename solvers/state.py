@@ -107,10 +107,10 @@ def unflatten(flat: Tensor, like: State) -> State:
 
 @dataclass(frozen=True)
 class SampleNorm:
-    """Each sample's root mean square over the parts of a group; the largest group counts.
+    """The norm of step control: each sample's root mean square over a group of the state's parts.
 
-    Parts in `shared` have no batch axis and count against every sample. Parts in neither are
-    not measured.
+    Of several groups, the largest counts. Parts in `shared` have no batch axis and count against
+    every sample. Parts in neither are not measured.
     """
 
     batch: int | None

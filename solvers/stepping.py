@@ -1,4 +1,4 @@
-"""The loops of our own methods: equal steps and adaptive ones."""
+"""The stepping loops of the built-in methods, with equal steps or adaptive ones."""
 
 from dataclasses import dataclass, replace
 
@@ -19,7 +19,7 @@ _STRETCH = 1 + 1e-9
 
 @dataclass(frozen=True)
 class Stepper:
-    """Evaluates a problem, making each step or lone slope a checkpointed segment if asked to."""
+    """Takes the steps of a problem, each as a checkpointed segment if there are `checkpoints`."""
 
     problem: Problem
     checkpoints: Checkpoints | None = None

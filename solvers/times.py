@@ -22,7 +22,7 @@ Time = float | Tensor
 
 
 class Span:
-    """From `start` to `end`: both numbers, or both tensors of shape () or (batch, 1).
+    """The interval from `start` to `end`: both numbers, or both tensors of shape () or (batch, 1).
 
     The derivative in progress is `factor * stretch(derivative in time)`. Steppers fold `factor`
     into their coefficients, so that a span of numbers costs no tensor operation.
@@ -99,7 +99,7 @@ def as_time(name: str, value: object, like: Tensor, batch: int | None) -> Time:
 
 @dataclass(frozen=True)
 class SaveTimes:
-    """Times in any order, each with its progress through the span.
+    """The times at which the state is saved, in any order, each with its progress in the span.
 
     Progress is a tensor if it differs between samples, is differentiated or cannot be read.
     `bounds` holds the least and the greatest value that each may have.

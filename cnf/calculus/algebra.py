@@ -73,7 +73,7 @@ def _jet(value: Value, first: Value | None, second: Value | None, frame: Frame) 
 
 
 def _cross(frame: Frame, product: Callable, u1: Value | None, v1: Value | None) -> Value | None:
-    """Return what two factors' first derivatives add to the second derivative of their product."""
+    """Return the cross term of the product rule: what u' and v' add to the second derivative."""
     if frame.order == 1 or u1 is None or v1 is None:
         return None
     cross = frame.collect(product(*frame.factors(u1, v1)))
@@ -99,7 +99,7 @@ def _plus_product(start: Value | None, u: Value | None, v: Value | None) -> Valu
 
 
 def _align(rows: Value | None, value: Value) -> Value | None:
-    """Keep the axis of rows in front when the rest broadcasts to a value of higher rank."""
+    """Insert axes after the rows' own, so that they broadcast against a value of higher rank."""
     if rows is None or rows.ndim == value.ndim + 1:
         return rows
     return reshape(rows, (rows.shape[0], *[1] * (value.ndim + 1 - rows.ndim), *rows.shape[1:]))

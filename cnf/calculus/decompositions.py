@@ -1,7 +1,7 @@
-"""Fused operations written out in simple ones.
+"""Decompositions of fused operations into simple ones.
 
 Torch's own derivatives of the normalisations are wrong from the third order, those of attention
-stop at the first, and those of tanh-GELU overflow. Jets use the same spellings as their rules.
+stop at the first, and those of tanh-GELU overflow. Jets use the same decompositions as their rules.
 """
 
 import math
@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from cnf._torch_compat import pytree, refuses_inference_tensor
 from cnf.calculus import elementwise
-from cnf.calculus.diagnostics import DerivativeError
+from cnf.calculus.diagnostics import DerivativeError, setting
 from cnf.calculus.jet import Jet, Value, plain
 from cnf.calculus.tape import non_inference
 
@@ -62,9 +62,9 @@ def group_norm(
 
 
 def _channel_norm(op: Callable, flag: str, default: bool, batch_axes: list[int]) -> Callable:
-    """Spell out batch or instance norm; `flag` is the argument that asks for fresh statistics."""
+    """Decompose batch or instance norm; `flag` is the argument that asks for fresh statistics."""
 
-    def spelling(
+    def decomposition(
         input: Value,
         running_mean: Tensor | None = None,
         running_var: Tensor | None = None,
@@ -90,12 +90,12 @@ def _channel_norm(op: Callable, flag: str, default: bool, batch_axes: list[int])
         axes = [*batch_axes, *range(2, input.ndim)]
         return _scale_channels(_standardise(input, axes, eps), weight, bias)
 
-    return spelling
+    return decomposition
 
 
-def _in_builtin_order(spelling: Callable, flag: str) -> Callable:
+def _in_builtin_order(decomposition: Callable, flag: str) -> Callable:
     """Adapt a channel norm to the arguments of `torch.batch_norm` and `torch.instance_norm`."""
-    return lambda x, weight, bias, mean, variance, fresh, momentum, eps, _: spelling(
+    return lambda x, weight, bias, mean, variance, fresh, momentum, eps, _: decomposition(
         x, mean, variance, weight, bias, momentum, eps, **{flag: fresh}
     )
 
@@ -108,7 +108,7 @@ def gelu(input: Value, approximate: str = "none") -> Value:
 def normalize(
     input: Value, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: None = None
 ) -> Value:
-    """Spell out `normalize` without the clamp that would pass for a kink."""
+    """Decompose `normalize` without the clamp that would pass for a kink."""
     length = torch.linalg.vector_norm(input, p, dim, keepdim=True)
     return input / torch.where(length > eps, length, eps)
 
@@ -155,7 +155,7 @@ DECOMPOSITIONS: dict[Callable, Callable] = {
 }
 
 
-class _Speller(TorchFunctionMode):
+class _Decomposer(TorchFunctionMode):
     def __torch_function__(
         self, op: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
@@ -172,10 +172,6 @@ class _Speller(TorchFunctionMode):
 
 @contextmanager
 def decomposed(*, track_statistics: bool = True) -> Iterator[None]:
-    """Within this scope, run the spellings in place of torch's fused operations."""
-    token = _tracking.set(track_statistics)
-    try:
-        with sdpa_kernel(SDPBackend.MATH), _Speller():
-            yield
-    finally:
-        _tracking.reset(token)
+    """Within this scope, run the decompositions in place of torch's fused operations."""
+    with setting(_tracking, track_statistics), sdpa_kernel(SDPBackend.MATH), _Decomposer():
+        yield

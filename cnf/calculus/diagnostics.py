@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal, TypeVar
 
+from torch import Tensor
+
 _Setting = TypeVar("_Setting")
 
 Incident = Literal["detach", "autodiff"]
@@ -24,6 +26,11 @@ class DerivativeError(ValueError):
 
 class JetUnsupportedError(Exception):
     """Code that jets cannot follow, though autodiff may. `try_rules` catches it."""
+
+
+def require_floating(x: object) -> None:
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        raise TypeError(f"x must be a floating-point tensor, got {getattr(x, 'dtype', type(x))}.")
 
 
 @contextmanager

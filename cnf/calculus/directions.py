@@ -1,4 +1,4 @@
-"""Jets of an input along chosen directions, and what can be read from the result."""
+"""The directions of jets: seeding them, splitting them into chunks and reading the result."""
 
 import math
 
@@ -34,7 +34,7 @@ def as_jet(u: Value, frame: Frame, directions: int) -> Jet:
 
 
 def split_directions(u: Jet, size: int) -> list[Jet]:
-    """Cut a filled jet into ones of at most `size` directions. A frame of pairs cannot be cut."""
+    """Split a jet from `as_jet` into ones of at most `size` directions. Pairs cannot be split."""
     if size >= len(u.first):
         return [u]
     firsts = u.first.split(size)

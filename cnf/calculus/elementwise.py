@@ -1,4 +1,4 @@
-"""Elementwise functions with their derivatives: the one set that fields and the rule table share.
+"""Elementwise functions with their derivatives, shared by the jet rules and the closed forms.
 
 A series yields g(u), g'(u), g''(u) and g'''(u), each computed only when it is asked for. The
 activations are polynomials in bounded functions, so they stay finite at large inputs.
@@ -36,7 +36,7 @@ def expand(series: Series, u: Value, count: int) -> list[Value]:
 
 @dataclass(frozen=True)
 class Autograd:
-    """The series of any elementwise function. Its cost does not grow with the directions."""
+    """The series of any elementwise function, by autograd, at one cost for all directions."""
 
     fn: Callable[[Tensor], Tensor]
 
@@ -82,6 +82,8 @@ def sigmoid(u: Tensor) -> Iterator[Tensor]:
 
 @dataclass(frozen=True)
 class Softplus:
+    """The series of torch's softplus with these parameters."""
+
     beta: float = 1.0
     threshold: float = 20.0
 
@@ -138,6 +140,8 @@ def log(u: Tensor) -> Iterator[Tensor]:
 
 @dataclass(frozen=True)
 class Power:
+    """The series of u to a constant power."""
+
     exponent: float
 
     def __call__(self, u: Tensor) -> Iterator[Tensor]:
@@ -169,7 +173,7 @@ def _normal_cdf(u: Tensor) -> Iterator[Tensor]:
 
 
 def _logistic_of_cubic(u: Tensor) -> Iterator[Tensor]:
-    """Yield the series of the normal distribution function's stand-in in tanh-GELU."""
+    """Yield the series of tanh-GELU's approximation of the normal distribution function."""
     linear = math.sqrt(8 / math.pi)
     cubic = 0.044715 * linear
     logistic = sigmoid(u * (linear + cubic * u * u))

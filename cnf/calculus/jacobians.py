@@ -1,8 +1,7 @@
 """Jacobians that are never formed: products with vectors, and sparse ones by colouring."""
 
-from collections.abc import Callable
 from copy import copy
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,11 +11,12 @@ from torch import Tensor
 
 from cnf._torch_compat import can_read
 from cnf.calculus.decompositions import decomposed
-from cnf.calculus.diagnostics import DerivativeError
+from cnf.calculus.diagnostics import DerivativeError, require_floating
 from cnf.calculus.memory import Widest, how_many_fit
 from cnf.calculus.soundness import (
     CUT_GRAPH,
     Cuts,
+    Function,
     custom_functions,
     is_cut,
     refuse_unsound_graph,
@@ -26,48 +26,48 @@ from cnf.calculus.tape import Tape, non_inference
 from solvers.replay_state import RandomState
 from solvers.trusted import detach
 
-Function = Callable[[Tensor], Tensor]
-
 
 class JacobianOperator:
-    """The Jacobian J of `fn` at `x`, both taken whole: there is no batch axis.
+    """The Jacobian J of a function at a point, as a linear operator that is never formed.
 
     `op @ v` is J v and `op.T @ v` is v' J. A vector shaped like the input gives one shaped like
     the output, and the reverse; flat vectors and matrices of flat columns give flat results.
     Products are differentiable in `x`, `v` and the parameters, so they can be part of a loss.
 
-    `method="autodiff"` keeps the graph of one call of `fn`, so make a new operator after a backward
-    pass. `method="finite-difference"` takes two evaluations for J v, and one for each input,
-    batched, for v' J.
+    Args:
+        fn: Maps a tensor to a tensor. There is no batch axis: both are taken whole.
+        x: The point.
+        method: `"autodiff"` keeps the graph of one call of `fn`, so make a new operator after a
+            backward pass. `"finite-difference"` takes two evaluations for J v, and one for each
+            input, batched, for v' J.
 
-    >>> import cnf, torch
-    >>> op = cnf.JacobianOperator(lambda x: x.cumsum(0), torch.zeros(3))
-    >>> op @ torch.ones(3), op.T @ torch.ones(3)
-    (tensor([1., 2., 3.]), tensor([3., 2., 1.]))
+    Raises:
+        DerivativeError: If autograd's graph of `fn` misses a part of its derivative.
+
+    Examples:
+        >>> import cnf, torch
+        >>> op = cnf.JacobianOperator(lambda x: x.cumsum(0), torch.zeros(3))
+        >>> op @ torch.ones(3), op.T @ torch.ones(3)
+        (tensor([1., 2., 3.]), tensor([3., 2., 1.]))
     """
 
     def __init__(self, fn: Function, x: Tensor, method: str = "autodiff") -> None:
-        methods: dict[str, Callable[[Function, Tensor], _Products]] = {
-            "autodiff": _Autodiff,
-            "finite-difference": _Differences,
-        }
-        if method not in methods:
-            raise ValueError(f"method must be one of {list(methods)}, got {method!r}.")
-        if not isinstance(x, Tensor) or not x.is_floating_point():
-            raise TypeError(
-                f"x must be a floating-point tensor, got {getattr(x, 'dtype', type(x))}."
-            )
-        self._products = methods[method](fn, x)
+        if method not in _METHODS:
+            raise ValueError(f"method must be one of {list(_METHODS)}, got {method!r}.")
+        require_floating(x)
+        self._products = _METHODS[method](fn, x)
         self._takes, self._gives = x.shape, self._products.value.shape
         self._transposed = False
         self.method, self.dtype, self.device = method, x.dtype, x.device
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The numbers of outputs and of inputs."""
         return self._gives.numel(), self._takes.numel()
 
     @property
     def T(self) -> "JacobianOperator":
+        """The transposed operator."""
         transpose = copy(self)
         transpose._takes, transpose._gives = self._gives, self._takes
         transpose._transposed = not self._transposed
@@ -90,7 +90,7 @@ class JacobianOperator:
         return torch.stack(columns, 1).reshape(self.shape[0], *v.shape[1:])
 
     def to_scipy(self) -> LinearOperator:
-        """Return the operator on flat NumPy vectors, for GMRES, eigenvalues and the like."""
+        """Return a SciPy `LinearOperator` on flat NumPy vectors, for GMRES or eigenvalues."""
 
         def apply(operator: JacobianOperator, v: np.ndarray) -> np.ndarray:
             if np.iscomplexobj(v):
@@ -110,15 +110,9 @@ class JacobianOperator:
         return f"JacobianOperator(shape={self.shape}, method={self.method!r})"
 
 
-class _Products(Protocol):
-    value: Tensor
-
-    def forward(self, v: Tensor) -> Tensor: ...
-
-    def backward(self, v: Tensor) -> Tensor: ...
-
-
 class _Autodiff:
+    """Jacobian-vector and vector-Jacobian products from the graph of one call."""
+
     def __init__(self, fn: Function, x: Tensor) -> None:
         with Tape() as tape, decomposed():
             self._x = tape.watch(x)
@@ -158,6 +152,8 @@ class _Autodiff:
 
 
 class _Differences:
+    """Jacobian-vector and vector-Jacobian products by finite differences."""
+
     def __init__(self, fn: Function, x: Tensor) -> None:
         self._fn, self._x = fn, non_inference(x)
         self._random_state = RandomState(x.device)
@@ -200,6 +196,12 @@ class _Differences:
             return torch.stack([once(self._fn, point) for point in points])
 
 
+_METHODS: dict[str, type[_Autodiff | _Differences]] = {
+    "autodiff": _Autodiff,
+    "finite-difference": _Differences,
+}
+
+
 def _evaluated(fn: Function, x: Tensor) -> Tensor:
     value = fn(x.clone())
     if not isinstance(value, Tensor):
@@ -207,22 +209,30 @@ def _evaluated(fn: Function, x: Tensor) -> Tensor:
     return value
 
 
-def sparse_jacobian(
-    fn: Callable[[Tensor], Tensor], x: Tensor, sparsity: Any, *, verify: bool = False
-) -> Tensor:
-    """Return the Jacobian of `fn` at `x`, both flattened, as a differentiable sparse COO tensor.
+def sparse_jacobian(fn: Function, x: Tensor, sparsity: Any, *, verify: bool = False) -> Tensor:
+    """Return a Jacobian of known sparsity, in one pass for each colour of its pattern.
 
-    `sparsity` is an `(outputs, inputs)` matrix, dense or sparse, from torch, NumPy or SciPy, that
-    is nonzero wherever the Jacobian may be. Rows that share no column are found in one pass, or
-    columns that share no row if that takes fewer.
+    Rows that share no column are found in one pass, or columns that share no row if that takes
+    fewer. An entry that the pattern omits spoils the others of its pass.
 
-    An entry that the pattern omits spoils the others of its pass. That raises where the passes
-    show it; `verify=True` spends one more pass to catch it always.
+    Args:
+        fn: Maps a tensor to a tensor. Both are taken flattened.
+        x: The point.
+        sparsity: An `(outputs, inputs)` matrix, dense or sparse, from torch, NumPy or SciPy, that
+            is nonzero wherever the Jacobian may be.
+        verify: Spend one more pass to find omitted entries that the others do not show.
 
-    >>> import cnf, torch
-    >>> cnf.sparse_jacobian(torch.square, torch.tensor([1.0, 2.0]), torch.eye(2)).to_dense()
-    tensor([[2., 0.],
-            [0., 4.]])
+    Returns:
+        A differentiable sparse COO tensor of shape `(outputs, inputs)`.
+
+    Raises:
+        DerivativeError: If the passes show an entry that the pattern omits.
+
+    Examples:
+        >>> import cnf, torch
+        >>> cnf.sparse_jacobian(torch.square, torch.tensor([1.0, 2.0]), torch.eye(2)).to_dense()
+        tensor([[2., 0.],
+                [0., 4.]])
     """
     operator, pattern = JacobianOperator(fn, x), _pattern(sparsity)
     if pattern.shape != operator.shape:
@@ -259,7 +269,7 @@ def _decompressed(
                 mismatch += found.index_add(0, rows, -values * v[columns]).abs()
         scale = detach(compressed).abs().sum(1)
         if (mismatch > torch.finfo(operator.dtype).eps ** 0.5 * (scale + scale.mean())).any():
-            raise ValueError(
+            raise DerivativeError(
                 "The Jacobian has entries that sparsity omits; add them to the pattern."
             )
     return values

@@ -39,7 +39,7 @@ _levels: Iterator[int] = count()
 
 @dataclass(frozen=True)
 class Frame:
-    """What the jets of one differentiation share.
+    """The settings that the jets of one differentiation share: which second derivatives they carry.
 
     Along directions v_1..v_K, the rows of a jet's `second` are, by `curvature`:
 
@@ -80,8 +80,6 @@ _OPERATORS = (
     "add radd iadd sub rsub isub mul rmul imul truediv rtruediv itruediv pow rpow ipow "
     "matmul rmatmul neg abs lt le gt ge eq ne getitem setitem bool"
 )
-
-
 _IN_PLACE_OPERATORS = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
 _NEEDS_A_TENSOR = {"grad", "backward", "item", "numpy", "tolist", "register_hook", "__setitem__"}
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
@@ -97,13 +95,17 @@ FALLBACKS: list[Callable] = []
 
 
 class Jet(_TensorLike):
-    """A quantity u(x) with its derivatives along some directions in x.
+    """A second-order Taylor jet: a quantity u(x) with its derivatives along some directions in x.
 
-    `value` is u. `first` and `second` each have one more axis in front: for the directions, and
-    for the rows that `frame` describes. A `second` of `None` is zero.
+    The operators make jets, and pass them to a function in place of its input. A jet is
+    deliberately not a `Tensor`, so that code which bypasses the rules fails instead of dropping the
+    derivatives.
 
-    A jet is deliberately not a `Tensor`: code that bypasses the table of rules fails loudly
-    instead of dropping the derivatives.
+    Attributes:
+        value: u itself.
+        first: The first derivatives, with one more axis in front for the directions.
+        second: The second derivatives, with one more axis in front, or `None` if they are zero.
+        frame: Says which second derivatives the rows of `second` are.
     """
 
     __array_ufunc__ = None  # A NumPy scalar on the left then leaves the operation to the jet.
@@ -116,14 +118,20 @@ class Jet(_TensorLike):
         self.aliased = False  # Whether the tensor that it stands for may share memory with another.
 
     def chain(self, value: Value, slope: Value, bend: Value | None) -> "Jet":
-        """Return the jet of an elementwise g(u), given g, g' and g'' at `self.value`."""
+        """Return the jet of an elementwise function g(u), by the chain rule.
+
+        Args:
+            value: g at `self.value`.
+            slope: Its first derivative there.
+            bend: Its second derivative there, which a first-order jet ignores.
+        """
         terms: list[Any] = [value, slope, bend]
         return self.chains(terms[: 1 + self.frame.order])[0]
 
     def chains(self, terms: list[Value]) -> list["Jet"]:
         """Return the jets of g(u), g'(u) and so on, as far as these derivatives of g reach."""
-        if self.frame.curvature == "sum" and pays_off(self.first, self.second, terms[1:]):
-            flat = SummedChains.apply(self.first, self.second, *terms[1:])
+        if self.frame.curvature == "sum" and _can_fuse_chains(self.first, self.second, terms[1:]):
+            flat = _SummedChains.apply(self.first, self.second, *terms[1:])
             return [
                 Jet(*jet, self.frame) for jet in zip(terms, flat[::2], flat[1::2], strict=False)
             ]
@@ -143,7 +151,11 @@ class Jet(_TensorLike):
         ]
 
     def map(self, linear: Callable[[Tensor], Tensor]) -> "Jet":
-        """Return the jet of `linear(u)`, for a linear function of one tensor."""
+        """Return the jet of a linear function of u.
+
+        Args:
+            linear: A function of one tensor, which is applied to the value and to each derivative.
+        """
         result = linear_map(linear, self)
         for jet in (self, *(result if isinstance(result, tuple) else [result])):
             jet.aliased = True  # The function may return a view.
@@ -214,7 +226,7 @@ def _dispatch(op: Callable, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _overwrite(target: Value, result: Value) -> Jet:
-    """Stand in for an operation in place, which is sound only if nothing else sees the memory."""
+    """Emulate an operation in place, which is sound only if nothing else sees the memory."""
     if not isinstance(target, Jet) or target.aliased or not isinstance(result, Jet):
         raise JetUnsupportedError("it writes in place to a view, an input or a constant")
     target.value, target.first, target.second = result.value, result.first, result.second
@@ -305,8 +317,8 @@ def linear_map(fn: Callable, *operands: Value, broadcasts: bool = False) -> Any:
     return tuple(Jet(*piece, frame) for piece in pieces)
 
 
-def pays_off(first: Any, second: Any, terms: Sequence[Any]) -> bool:
-    """Say whether these are plain tensors of one shape, whose gradient autograd is recording."""
+def _can_fuse_chains(first: Any, second: Any, terms: Sequence[Any]) -> bool:
+    """Say whether `_SummedChains` can serve: plain tensors of one shape, with a recorded graph."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return False
     return (
@@ -318,8 +330,11 @@ def pays_off(first: Any, second: Any, terms: Sequence[Any]) -> bool:
     )
 
 
-class SummedChains(TrustedFunction):
-    """Maps u's `first` and `second`, and g', g'' and so on, to those two parts of each chain."""
+class _SummedChains(TrustedFunction):
+    """`Jet.chains` for a Laplacian, with a backward pass that takes a third fewer sweeps.
+
+    It maps u's `first` and `second`, and g', g'' and so on, to those two parts of each chain.
+    """
 
     @staticmethod
     def forward(ctx: Any, first: Tensor, second: Tensor, *terms: Tensor) -> tuple[Tensor, ...]:

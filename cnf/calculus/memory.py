@@ -1,4 +1,4 @@
-"""How much work fits in memory at once."""
+"""Memory budgets: the size of a function's widest tensor, and how many of them fit."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -29,7 +29,7 @@ def keep_freed_memory() -> None:
 
 
 class Widest(TorchFunctionMode):
-    """A scope that notes the size of the largest tensor computed from `x`."""
+    """A scope that measures the largest tensor computed from `x`, in `elements`."""
 
     def __init__(self, x: Tensor) -> None:
         super().__init__()
@@ -48,5 +48,6 @@ class Widest(TorchFunctionMode):
 
 
 def tensors_among(values: Iterable[Any]) -> list[Tensor]:
+    """Return the tensors among the values, and in any that are lists or tuples."""
     groups = (value if isinstance(value, list | tuple) else [value] for value in values)
     return [item for group in groups for item in group if isinstance(item, Tensor)]

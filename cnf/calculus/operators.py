@@ -7,39 +7,58 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from cnf.calculus.diagnostics import noticing
+from cnf.calculus.diagnostics import noticing, require_floating
 from cnf.calculus.directions import as_jet, axes, require_defined
 from cnf.calculus.jet import Curvature, Frame, Jet, Value, plain
 from cnf.calculus.memory import Widest, how_many_fit
 from cnf.calculus.propagation import push_forward, try_rules
-from cnf.calculus.soundness import require_sound
+from cnf.calculus.soundness import Function, require_sound
 from cnf.calculus.tape import non_inference, outside_inference_mode
 from solvers.checkpoint import Checkpoints
 from solvers.trusted import detach
 
-Function = Callable[[Tensor], Tensor]
-
 
 def laplacian(fn: Function, x: Tensor, *, memory_budget: int | None = None) -> Tensor:
-    """Return the sum of the second derivatives of `fn` at each sample of `x`, shaped `(batch,)`.
+    """Return the Laplacian of a scalar function at each sample: the trace of its Hessian.
 
-    `fn` maps `(batch, *event)` to `(batch,)` or `(batch, 1)`. Directions are taken in chunks
-    that need about `memory_budget` bytes.
+    Args:
+        fn: Maps `(batch, *event)` to `(batch,)` or `(batch, 1)`, each sample by itself.
+        x: The points, `(batch, *event)`.
+        memory_budget: About how many bytes each chunk of directions may take; 256 MiB by default.
 
-    >>> import cnf, torch
-    >>> cnf.laplacian(lambda x: x.square().sum(-1), torch.ones(2, 3))
-    tensor([6., 6.])
+    Returns:
+        A tensor of shape `(batch,)`, differentiable in `x` and in the function's parameters.
+
+    Raises:
+        DerivativeError: If the result does not exist, or would come out wrong.
+
+    Examples:
+        >>> import cnf, torch
+        >>> cnf.laplacian(lambda x: x.square().sum(-1), torch.ones(2, 3))
+        tensor([6., 6.])
     """
     chunks = _over_axes(fn, x, "sum", _scalar, _second, memory_budget)
     return chunks.sum(0)
 
 
 def hessian_diagonal(fn: Function, x: Tensor, *, memory_budget: int | None = None) -> Tensor:
-    """Return the second derivative of `fn`, one scalar a sample, in each entry of `x`.
+    """Return the diagonal of a scalar function's Hessian at each sample.
 
-    >>> import cnf, torch
-    >>> cnf.hessian_diagonal(lambda x: x.pow(3).sum(-1), torch.tensor([[1.0, 2.0]]))
-    tensor([[ 6., 12.]])
+    Args:
+        fn: Maps `(batch, *event)` to `(batch,)` or `(batch, 1)`, each sample by itself.
+        x: The points, `(batch, *event)`.
+        memory_budget: About how many bytes each chunk of directions may take; 256 MiB by default.
+
+    Returns:
+        The second derivative in each entry of `x`, shaped like `x`.
+
+    Raises:
+        DerivativeError: If the result does not exist, or would come out wrong.
+
+    Examples:
+        >>> import cnf, torch
+        >>> cnf.hessian_diagonal(lambda x: x.pow(3).sum(-1), torch.tensor([[1.0, 2.0]]))
+        tensor([[ 6., 12.]])
     """
     rows = _over_axes(fn, x, "each", _scalar, _second, memory_budget)
     return rows.T.reshape(x.shape)
@@ -48,11 +67,24 @@ def hessian_diagonal(fn: Function, x: Tensor, *, memory_budget: int | None = Non
 def jacobian_diagonal(
     fn: Function, x: Tensor, order: int = 1, *, memory_budget: int | None = None
 ) -> Tensor:
-    """Return the first or second derivative of each output of `fn` in its own entry of `x`.
+    """Return the diagonal of a function's Jacobian at each sample.
 
-    >>> import cnf, torch
-    >>> cnf.jacobian_diagonal(lambda x: x * x.flip(-1), torch.tensor([[1.0, 2.0]]))
-    tensor([[2., 1.]])
+    Args:
+        fn: Gives one output for each entry of its input, and treats each sample by itself.
+        x: The points, `(batch, *event)`.
+        order: 1, or 2 for the second derivative of each output in its own entry.
+        memory_budget: About how many bytes each chunk of directions may take; 256 MiB by default.
+
+    Returns:
+        The derivative of each output in its own entry of `x`, shaped like `x`.
+
+    Raises:
+        DerivativeError: If the result does not exist, or would come out wrong.
+
+    Examples:
+        >>> import cnf, torch
+        >>> cnf.jacobian_diagonal(lambda x: x * x.flip(-1), torch.tensor([[1.0, 2.0]]))
+        tensor([[2., 1.]])
     """
     if order not in (1, 2):
         raise ValueError(f"order must be 1 or 2, got {order!r}.")
@@ -74,8 +106,7 @@ def _over_axes(
     budget: int | None,
 ) -> Value:
     """Return what `read` takes from the jets of `fn` along all axes, as rows `(rows, batch)`."""
-    if not isinstance(x, Tensor | Jet) or not x.is_floating_point():
-        raise TypeError(f"x must be a floating-point tensor, got {getattr(x, 'dtype', type(x))}.")
+    require_floating(plain(x))
     if x.ndim < 2:
         raise ValueError(
             f"x must be (batch, *event), got {tuple(x.shape)}; add an axis with x[None]."
@@ -91,10 +122,10 @@ def _over_axes(
         frame = Frame(curvature)
         seed = Jet(inputs[0], axes(x, chosen), None, frame)
         with noticing() as events:
-            traced = try_rules(outputs, seed)
+            by_rules = try_rules(outputs, seed)
         # Jets that come through undetached have seen all of the function; autograd may not.
-        doubtful |= traced is None or "detach" in events
-        (y,) = traced or push_forward(outputs, [seed], scalars=[0] if check is _scalar else [])
+        doubtful |= by_rules is None or "detach" in events
+        (y,) = by_rules or push_forward(outputs, [seed], scalars=[0] if check is _scalar else [])
         rows = read(as_jet(y, frame, len(chosen)), chosen)
         return rows, (rows,)
 

@@ -25,6 +25,7 @@ from cnf.calculus.jet import (
     parts,
     zero_rows,
 )
+from cnf.calculus.rules import substituted
 from cnf.calculus.rules.nonlinear import by_autograd
 from cnf.calculus.soundness import refuse_unsound_graph
 from cnf.calculus.tape import Tape, non_inference, outside_inference_mode
@@ -43,7 +44,7 @@ def propagate(
 
 
 def try_rules(fn: Callable[[Value], Sequence[Value]], x: Jet) -> Sequence[Value] | None:
-    """Return `fn(x)`, or `None` if it runs code that jets cannot follow."""
+    """Return `fn(x)` by the jet rules, or `None` if it runs code that jets cannot follow."""
     check_torch()
     x = copy(x)
     x.aliased = True
@@ -64,7 +65,7 @@ def try_rules(fn: Callable[[Value], Sequence[Value]], x: Jet) -> Sequence[Value]
 def push_forward(
     fn: Callable[..., Sequence[Tensor]], inputs: Sequence[Value], *, scalars: Collection[int] = ()
 ) -> list[Value]:
-    """Return the jets of the outputs of `fn(*inputs)`, calling it on plain tensors.
+    """Return the jets of the outputs of `fn(*inputs)` by autodiff, calling it on plain tensors.
 
     `scalars` lists the outputs that are one number for each sample, which take fewer passes.
     """
@@ -169,16 +170,14 @@ def _pointwise_fallback(op: Callable, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _autodiff_fallback(op: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    """The rule for any operation at all."""
     leaves, call = pytree.tree_flatten((args, kwargs))
     slots = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Jet | Tensor)]
     outputs: list[Any] = []
     structure: list[Any] = []
 
     def on_tensors(*tensors: Tensor) -> list[Tensor]:
-        filled = dict(zip(slots, tensors, strict=True))
-        args, kwargs = pytree.tree_unflatten(
-            [filled.get(i, leaf) for i, leaf in enumerate(leaves)], call
-        )
+        args, kwargs = pytree.tree_unflatten(substituted(leaves, slots, tensors), call)
         outputs[:], *structure[:] = pytree.tree_flatten(op(*args, **kwargs))
         tensors_out = [y for y in outputs if isinstance(y, Tensor)]
         if any(y.is_complex() for y in tensors_out):

@@ -29,6 +29,18 @@ from cnf.calculus.tape import Tape, graph_nodes
 from solvers.replay_state import RandomState
 from solvers.trusted import TrustedFunction, detach
 
+Function = Callable[[Tensor], Tensor]
+
+CUT_GRAPH = (
+    "changes with its input in a way that autograd does not see, so its derivatives would come "
+    "out wrong; remove any detach, no_grad or NumPy on the input's path, and pass "
+    "create_graph=True to torch.autograd.grad."
+)
+
+_GROSS = 0.02  # A gap that counts, as a fraction of the slope.
+_STEADY = 0.05  # How far either slope may move between step sizes, as a fraction of the gap.
+_BY_CHANCE = 0.02  # The fraction of rows in which ripples finer than the steps might mimic a gap.
+
 # Results that owe nothing to their argument's values, or that differ only at isolated points.
 _UNRELATED = {
     *("zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full"),
@@ -42,7 +54,7 @@ _READ = {
 
 
 class Cuts(TorchFunctionMode):
-    """A scope that notes whether any values leave the autograd graph, which may be harmless."""
+    """A scope that detects values leaving the autograd graph, which may yet be harmless."""
 
     found = False
 
@@ -63,7 +75,7 @@ class Cuts(TorchFunctionMode):
 
 
 class Switches(TorchFunctionMode):
-    """A scope that notes whether a comparison of values computed from `x` enters the arithmetic.
+    """A scope that detects branches: comparisons of values from `x` that enter the arithmetic.
 
     Any other discrete choice, such as an `argmax`, counts too.
     """
@@ -98,19 +110,6 @@ def _flow_of_values(
 
 def _is_continuous(x: Tensor) -> bool:
     return x.is_floating_point() or x.is_complex()
-
-
-Function = Callable[[Tensor], Tensor]
-
-CUT_GRAPH = (
-    "changes with its input in a way that autograd does not see, so its derivatives would come "
-    "out wrong; remove any detach, no_grad or NumPy on the input's path, and pass "
-    "create_graph=True to torch.autograd.grad."
-)
-
-_GROSS = 0.02  # A gap that counts, as a share of the slope.
-_STEADY = 0.05  # How far either slope may move between step sizes, as a share of the gap.
-_BY_CHANCE = 0.02  # The share of rows in which ripples finer than the steps might mimic a gap.
 
 
 def require_sound(fn: Function, x: Tensor) -> None:
@@ -171,6 +170,7 @@ def _contradicted(fn: Function, x: Tensor) -> bool:
 
 
 def _has_steady_gap(tape: Tape, fn: Function, x: Tensor) -> bool:
+    """Say whether autograd's slope differs from central differences at several step sizes."""
     eps, direction = torch.finfo(x.dtype).eps, _direction(x)
 
     def at(step: float) -> tuple[Tensor, Tensor]:
@@ -221,7 +221,7 @@ def _pulled_back(fn: Function, centre: Tensor) -> Function:
 
 
 def _off_special_points(x: Tensor) -> Tensor:
-    """Move a little, keeping signs: at round numbers slopes vanish, and kinks lie in wait."""
+    """Perturb x a little, keeping signs, since slopes vanish and kinks lie at round numbers."""
     x = detach(x)
     nudge = _irregular(x, 3.0).abs()
     return torch.where(x == 0, 0.4 * nudge, x * (1 - 0.03 * nudge))
@@ -232,7 +232,7 @@ def _direction(x: Tensor) -> Tensor:
 
 
 def _irregular(like: Tensor, phase: float) -> Tensor:
-    """Return numbers of size 0.5 to 1 and either sign, without drawing from any generator."""
+    """Return pseudo-random numbers of size 0.5 to 1 and either sign, without a generator."""
     index = torch.arange(like.numel(), dtype=like.dtype, device=like.device)
     wave = torch.sin((index % 1009 + phase).square()).reshape(like.shape)
     return (wave + torch.ones_like(wave).copysign(wave)) / 2
@@ -244,7 +244,7 @@ def refuse_unsound_graph(outputs: Sequence[Tensor], source: Tensor) -> None:
         if is_fused_normalisation(node):
             raise DerivativeError(
                 f"Torch's higher derivatives of {operation_name(node)} are wrong, "
-                "and it is called where it cannot be spelt out; use the unscripted torch.nn layer."
+                "and it is called where it cannot be decomposed; use the unscripted torch.nn layer."
             )
         function = custom_function(node)
         if function is not None and is_once_differentiable(function.backward):

@@ -1,4 +1,4 @@
-"""Reverse-mode derivatives inside a computation, whatever grad mode its caller is in."""
+"""Gradient tapes: reverse-mode derivatives inside a computation, in any grad mode."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,7 +15,7 @@ from solvers.trusted import detach
 
 
 class Tape:
-    """A scope that records gradients. Its results keep their graph only if the caller needs it."""
+    """A scope that records a graph for gradients. Results keep it only if the caller needs it."""
 
     def __enter__(self) -> "Tape":
         self.recording = torch.is_grad_enabled()
@@ -70,7 +70,7 @@ class Tape:
         return [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)]
 
     def result(self, y: Tensor) -> Tensor:
-        """Hand y to the caller, after the scope has ended."""
+        """Return y for use after the scope, without its graph if no gradient can come of it."""
         if self.recording and (self._joined or is_transformed() or _reaches_a_variable(y)):
             return y
         return _with_tangent_of(y, detach(y))
@@ -115,7 +115,7 @@ def value_and_pullback(
 
 @contextmanager
 def outside_inference_mode() -> Iterator[None]:
-    """Trade inference mode for `no_grad`, which can be lifted locally."""
+    """Replace inference mode by `no_grad`, which can be lifted locally."""
     if not torch.is_inference_mode_enabled():
         yield
         return

@@ -49,7 +49,7 @@ class ClosureCheck:
             return self._field(detach(t), detached(y))
 
     def _evaluate(self, t: Tensor, y: State) -> tuple[State, list[Callable[[], object]]]:
-        """The values, and references to what may have come from outside.
+        """The detached values, and weak references to the tensors that may be undeclared.
 
         A leaf that the function made for its own differentiation dies with the graph.
         """
@@ -65,7 +65,7 @@ class ClosureCheck:
         return detached(values), suspects
 
     def _confirm(self, t: Tensor, y: State) -> None:
-        """Whatever two evaluations have in common was there before either."""
+        """Raise if two evaluations share an undeclared node, which then existed before both."""
         once = set(self._undeclared_nodes(self._graph(t, y)))
         for node in self._undeclared_nodes(self._graph(t, y)):
             if node in once:
@@ -123,12 +123,12 @@ class Sources:
         self._closed_over: set[int] = set()
 
     @contextlib.contextmanager
-    def watched(self) -> Iterator[ClosureCheck]:
+    def checked(self) -> Iterator[ClosureCheck]:
         """The field without gradients, refusing any tensor that is not a source."""
         with self._replaced([detach(tensor) for tensor in self.tensors]) as field:
-            watched = ClosureCheck(field, self.tensors, _UNDECLARED)
-            yield watched
-        self._closed_over |= watched.reached
+            checked = ClosureCheck(field, self.tensors, _UNDECLARED)
+            yield checked
+        self._closed_over |= checked.reached
 
     @contextlib.contextmanager
     def differentiable(self) -> Iterator["Pullback"]:

@@ -26,10 +26,17 @@ from solvers.stepping import Stepper
 from solvers.times import SaveTimes, Span, Time
 from solvers.trusted import TrustedFunction, detach
 
+# A healthy solve and its reverse can differ by tens of local tolerances.
+_TOLERANCES_ALLOWED = 1000
+_LEAST_ALLOWED, _MOST_ALLOWED = 1e-4, 0.1
+# With few steps, which have had their warning, only an explosion is an error.
+_EXPLOSION = 1e3
+_WARNING_FRACTION = 0.1
+
 
 @dataclass(frozen=True)
-class Record:
-    """What the forward solve leaves for the backward one, all detached but for `sources`.
+class _Record:
+    """The forward solve's results that the backward one needs, all detached but for `sources`.
 
     `path`, where there is one, gives the state at any progress, so that it need not be retraced.
     """
@@ -52,143 +59,6 @@ class _Stop(NamedTuple):
     progress: Time
     y: State
     cotangent: State
-
-
-def gradients(
-    record: Record, final: State, saved: State, times: Sequence[Tensor | None]
-) -> list[Tensor | None]:
-    """The gradients in y0, in `times` (t0, t1 and the save times), and in the sources.
-
-    `final` and `saved` are the gradients in the outputs; a time that is None needs no gradient.
-    """
-    sources = record.sources
-    with sources.watched() as field:
-        record.stats.evaluations += 1
-        repeated = field(record.span.time(1.0), record.y1)
-    for expected, found in zip(record.end_velocity, repeated, strict=True):
-        assert_reproduced(expected, found)
-
-    adjoint, in_sources = _sweep(record, final, saved)
-
-    # Moving the time of an output moves it along f; moving t0 moves everything against it.
-    stops = [
-        _Stop(0.0, record.y0, tuple(-part for part in adjoint)),
-        _Stop(1.0, record.y1, final),
-        *_stops(record.saves.progress, record.saved, saved),
-    ]
-    in_times: list[Tensor | None] = [None] * len(times)
-    with sources.watched() as field:
-        for index, (time, stop) in enumerate(zip(times, stops, strict=True)):
-            if time is not None:
-                record.stats.evaluations += 1
-                velocity = field(record.span.tensor(record.span.at(stop.progress)), stop.y)
-                in_times[index] = _inner_product(stop.cotangent, velocity, time)
-    return [*adjoint, *in_times, *in_sources]
-
-
-def _sweep(record: Record, final: State, saved: State) -> tuple[State, list[Tensor | None]]:
-    """The adjoint at t0 and the sources' gradients."""
-    like, tensors = record.y0[0], record.sources.tensors
-    # The adjoint is linear in the loss, whose scale must not decide what atol means.
-    magnitudes = flatten((*final, *saved, like.new_zeros(1))).abs().nan_to_num(0.0, 0.0)
-    unit = magnitudes.max()
-    unit = torch.where(unit > 0, unit, 1.0)
-    final, saved = (tuple(part / unit for part in state) for state in (final, saved))
-
-    here = _Stop(1.0, record.y1, final)
-    start = _Stop(0.0, record.y0, tuple(map(torch.zeros_like, final)))
-    adjoint, integral = final, like.new_zeros(sum(tensor.numel() for tensor in tensors))
-    with record.sources.differentiable() as pullback:
-        for there in [*_latest_first(record, saved), start]:
-            adjoint, integral = _leg(record, pullback, here, there, adjoint, integral)
-            adjoint, here = tuple(map(torch.add, adjoint, there.cotangent)), there
-    pieces = (integral * unit).split([tensor.numel() for tensor in tensors])
-    return tuple(part * unit for part in adjoint), [
-        piece.reshape(tensor.shape).to(tensor) if index in pullback.used else None
-        for index, (piece, tensor) in enumerate(zip(pieces, tensors, strict=True))
-    ]
-
-
-def _leg(
-    record: Record, pullback: Pullback, here: _Stop, there: _Stop, adjoint: State, integral: Tensor
-) -> tuple[State, Tensor]:
-    """Carry the adjoint and the integral from one stop to the next earlier one."""
-    known = not isinstance(here.progress, Tensor) and not isinstance(there.progress, Tensor)
-    origin = float(here.progress) if known else 1.0
-    share = origin - float(there.progress) if known else 1.0
-    if share == 0:
-        return adjoint, integral
-    span = Span(record.span.at(here.progress), record.span.at(there.progress), record.y0[0])
-    parts = len(adjoint)
-
-    def slope(progress: float, state: State) -> State:
-        y = record.path(origin - progress * share) if record.path else state[parts:-1]
-        y = tuple(detach(part).requires_grad_() for part in y)
-        with torch.enable_grad():
-            velocity = span.stretch(pullback.field(span.time(progress), y))
-        in_state, in_sources = pullback(velocity, y, tuple(-part for part in state[:parts]))
-        return (*in_state, *(() if record.path else detached(velocity)), in_sources)
-
-    options = record.solver.adjoint
-    options = options if isinstance(options, Backsolve) else Backsolve()
-    solver = _backward_solver(record, options, share)
-    norm = SampleNorm(
-        batch_size(adjoint),
-        groups=(slice(parts),) if record.path else (slice(parts), slice(parts, -1)),
-        shared=slice(0) if options.seminorm else slice(-1, None),
-    )
-    state = (*adjoint, *(() if record.path else here.y), integral)
-    stepper = Stepper(Problem(slope, span, norm, record.stats))
-    state, _ = backends.integrate(stepper, state, solver, SaveTimes())
-    if not record.path:
-        check_reconstruction(state[parts:-1], there.y, here.y, span, record.solver, solver)
-    return state[:parts], state[-1]
-
-
-def _backward_solver(record: Record, options: Backsolve, share: float) -> Solver:
-    solver = record.solver
-    if solver.steps is not None:
-        return replace(solver, steps=max(1, math.ceil(solver.steps * share - 1e-9)))
-    # The seminorm is blind to the integral, which can vary while the state and adjoint rest.
-    largest = DIFFERENTIATED_STEP * record.span.longest()
-    return replace(
-        solver,
-        rtol=solver.rtol if options.rtol is None else options.rtol,
-        atol=solver.atol if options.atol is None else options.atol,
-        max_step_size=solver.max_step_size or largest or None,
-    )
-
-
-def _stops(progress: Sequence[Time], states: State, cotangents: State) -> list[_Stop]:
-    return [
-        _Stop(at, tuple(y[index] for y in states), tuple(a[index] for a in cotangents))
-        for index, at in enumerate(progress)
-    ]
-
-
-def _latest_first(record: Record, cotangents: State) -> list[_Stop]:
-    progress = record.saves.progress
-    if not any(isinstance(at, Tensor) for at in progress):
-        return sorted(_stops(progress, record.saved, cotangents), key=lambda stop: -stop.progress)
-    # Each sample may meet the save times in an order of its own.
-    stacked = torch.stack(torch.broadcast_tensors(*map(record.span.tensor, progress)))
-    stacked, order = stacked.sort(dim=0, descending=True)
-
-    def reordered(part: Tensor) -> Tensor:
-        index = order.reshape(*order.shape[:2], *[1] * (part.ndim - min(order.ndim, 2)))
-        return part.gather(0, index.expand_as(part))
-
-    states, cotangents = (tuple(map(reordered, state)) for state in (record.saved, cotangents))
-    return _stops(list(stacked), states, cotangents)
-
-
-def _inner_product(left: State, right: State, time: Tensor) -> Tensor:
-    """Summed over the batch for a shared time, and for each sample otherwise."""
-    rows = time.numel()
-    products = [
-        (a * b).reshape(rows, a.numel() // max(rows, 1)) for a, b in zip(left, right, strict=True)
-    ]
-    return torch.cat(products, dim=1).sum(dim=1).reshape(time.shape)
 
 
 def integrate(
@@ -214,24 +84,24 @@ def integrate(
     y0, span, saves = detached(y0), span.detached(), saves.detached()
 
     trajectory = None
-    with sources.watched() as watched, torch.no_grad():
-        problem = Problem.of(watched, span, SampleNorm(batch_size(y0)), stats)
+    with sources.checked() as checked, torch.no_grad():
+        stepper = Stepper(Problem.of(checked, span, SampleNorm(batch_size(y0)), stats))
         if needed and METHODS[solver.method].backend == "scipy" and any(x.numel() for x in y0):
             # A stiff solution cannot be retraced, so here it is kept.
             from solvers.backends import with_scipy
 
             trajectory = with_scipy.Trajectory(y0)
-            y1, saved = with_scipy.integrate(problem, y0, solver, saves, trajectory)
+            y1, saved = with_scipy.integrate(stepper, y0, solver, saves, trajectory)
         else:
-            y1, saved = backends.integrate(Stepper(problem), y0, solver, saves)
+            y1, saved = backends.integrate(stepper, y0, solver, saves)
         if not needed:
             return y1, stack(saved, y0)
         stats.evaluations += 1
-        end_velocity = watched(span.time(1.0), y1)
+        end_velocity = checked(span.time(1.0), y1)
 
-    warn_if_few_steps(solver)
+    _warn_if_few_steps(solver)
     path = None if trajectory is None else trajectory.at
-    record = Record(
+    record = _Record(
         sources, solver, span, saves, y0, y1, stack(saved, y0), end_velocity, path, backward_stats
     )
     outputs = _Solve.apply(record, *inputs)
@@ -239,8 +109,10 @@ def integrate(
 
 
 class _Solve(TrustedFunction):
+    """The one autograd node that stands for a whole solve."""
+
     @staticmethod
-    def forward(ctx: Any, record: Record, *inputs: Tensor | float) -> State:
+    def forward(ctx: Any, record: _Record, *inputs: Tensor | float) -> State:
         ctx.record = record
         # Saved so that autograd notices a change in place.
         ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in inputs))
@@ -253,19 +125,19 @@ class _Solve(TrustedFunction):
         times = wanted[parts : len(wanted) - len(ctx.record.sources.tensors)]
         with torch.no_grad():
             plain = detached(cotangents)
-            found = gradients(ctx.record, plain[:parts], plain[parts:], times)
+            found = _gradients(ctx.record, plain[:parts], plain[parts:], times)
         found = [None if x is None else g for x, g in zip(wanted, found, strict=True)]
         if torch.is_grad_enabled():
             causes = [x for x in (*wanted, *cotangents) if x is not None]
-            found = [None if g is None else _Final.apply(g, *causes) for g in found]
+            found = [None if g is None else _FirstOrderOnly.apply(g, *causes) for g in found]
         return (None, *found)
 
 
-class _Final(TrustedFunction):
+class _FirstOrderOnly(TrustedFunction):
     """A gradient that raises when differentiated.
 
     It hangs on all that the gradient depends on. Otherwise, as with `once_differentiable`,
-    `autograd.grad(inputs=...)` would prune the node and return the other paths' share alone.
+    `autograd.grad(inputs=...)` would prune the node and return the other paths' part alone.
     """
 
     @staticmethod
@@ -280,15 +152,144 @@ class _Final(TrustedFunction):
         )
 
 
-# A healthy solve and its reverse can differ by tens of local tolerances.
-_TOLERANCES_ALLOWED = 1000
-_LEAST_ALLOWED, _MOST_ALLOWED = 1e-4, 0.1
-# With few steps, which have had their warning, only an explosion is an error.
-_EXPLOSION = 1e3
-_WARNING_SHARE = 0.1
+def _gradients(
+    record: _Record, final: State, saved: State, times: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """The gradients in y0, in `times` (t0, t1 and the save times), and in the sources.
+
+    `final` and `saved` are the gradients in the outputs; a time that is None needs no gradient.
+    """
+    sources = record.sources
+    with sources.checked() as field:
+        record.stats.evaluations += 1
+        repeated = field(record.span.time(1.0), record.y1)
+    for expected, found in zip(record.end_velocity, repeated, strict=True):
+        assert_reproduced(expected, found)
+
+    adjoint, in_sources = _sweep(record, final, saved)
+
+    # Moving the time of an output moves it along f; moving t0 moves everything against it.
+    stops = [
+        _Stop(0.0, record.y0, tuple(-part for part in adjoint)),
+        _Stop(1.0, record.y1, final),
+        *_stops(record.saves.progress, record.saved, saved),
+    ]
+    in_times: list[Tensor | None] = [None] * len(times)
+    with sources.checked() as field:
+        for index, (time, stop) in enumerate(zip(times, stops, strict=True)):
+            if time is not None:
+                record.stats.evaluations += 1
+                velocity = field(record.span.tensor(record.span.at(stop.progress)), stop.y)
+                in_times[index] = _inner_product(stop.cotangent, velocity, time)
+    return [*adjoint, *in_times, *in_sources]
 
 
-def has_few_steps(solver: Solver) -> bool:
+def _sweep(record: _Record, final: State, saved: State) -> tuple[State, list[Tensor | None]]:
+    """Solve backwards through all the stops, for the adjoint at t0 and the sources' gradients."""
+    like, tensors = record.y0[0], record.sources.tensors
+    # The adjoint is linear in the loss, whose scale must not decide what atol means.
+    magnitudes = flatten((*final, *saved, like.new_zeros(1))).abs().nan_to_num(0.0, 0.0)
+    unit = magnitudes.max()
+    unit = torch.where(unit > 0, unit, 1.0)
+    final, saved = (tuple(part / unit for part in state) for state in (final, saved))
+
+    here = _Stop(1.0, record.y1, final)
+    start = _Stop(0.0, record.y0, tuple(map(torch.zeros_like, final)))
+    adjoint, integral = final, like.new_zeros(sum(tensor.numel() for tensor in tensors))
+    with record.sources.differentiable() as pullback:
+        for there in [*_latest_first(record, saved), start]:
+            adjoint, integral = _leg(record, pullback, here, there, adjoint, integral)
+            adjoint, here = tuple(map(torch.add, adjoint, there.cotangent)), there
+    pieces = (integral * unit).split([tensor.numel() for tensor in tensors])
+    return tuple(part * unit for part in adjoint), [
+        piece.reshape(tensor.shape).to(tensor) if index in pullback.used else None
+        for index, (piece, tensor) in enumerate(zip(pieces, tensors, strict=True))
+    ]
+
+
+def _leg(
+    record: _Record, pullback: Pullback, here: _Stop, there: _Stop, adjoint: State, integral: Tensor
+) -> tuple[State, Tensor]:
+    """Carry the adjoint and the integral from one stop to the next earlier one."""
+    known = not isinstance(here.progress, Tensor) and not isinstance(there.progress, Tensor)
+    origin = float(here.progress) if known else 1.0
+    fraction = origin - float(there.progress) if known else 1.0
+    if fraction == 0:
+        return adjoint, integral
+    span = Span(record.span.at(here.progress), record.span.at(there.progress), record.y0[0])
+    parts = len(adjoint)
+
+    def slope(progress: float, state: State) -> State:
+        y = record.path(origin - progress * fraction) if record.path else state[parts:-1]
+        y = tuple(detach(part).requires_grad_() for part in y)
+        with torch.enable_grad():
+            velocity = span.stretch(pullback.field(span.time(progress), y))
+        in_state, in_sources = pullback(velocity, y, tuple(-part for part in state[:parts]))
+        return (*in_state, *(() if record.path else detached(velocity)), in_sources)
+
+    options = record.solver.adjoint
+    options = options if isinstance(options, Backsolve) else Backsolve()
+    solver = _backward_solver(record, options, fraction)
+    norm = SampleNorm(
+        batch_size(adjoint),
+        groups=(slice(parts),) if record.path else (slice(parts), slice(parts, -1)),
+        shared=slice(0) if options.seminorm else slice(-1, None),
+    )
+    state = (*adjoint, *(() if record.path else here.y), integral)
+    stepper = Stepper(Problem(slope, span, norm, record.stats))
+    state, _ = backends.integrate(stepper, state, solver, SaveTimes())
+    if not record.path:
+        _check_reconstruction(state[parts:-1], there.y, here.y, span, record.solver, solver)
+    return state[:parts], state[-1]
+
+
+def _backward_solver(record: _Record, options: Backsolve, fraction: float) -> Solver:
+    solver = record.solver
+    if solver.steps is not None:
+        return replace(solver, steps=max(1, math.ceil(solver.steps * fraction - 1e-9)))
+    # The seminorm is blind to the integral, which can vary while the state and adjoint rest.
+    largest = DIFFERENTIATED_STEP * record.span.longest()
+    return replace(
+        solver,
+        rtol=solver.rtol if options.rtol is None else options.rtol,
+        atol=solver.atol if options.atol is None else options.atol,
+        max_step_size=solver.max_step_size or largest or None,
+    )
+
+
+def _stops(progress: Sequence[Time], states: State, cotangents: State) -> list[_Stop]:
+    return [
+        _Stop(at, tuple(y[index] for y in states), tuple(a[index] for a in cotangents))
+        for index, at in enumerate(progress)
+    ]
+
+
+def _latest_first(record: _Record, cotangents: State) -> list[_Stop]:
+    progress = record.saves.progress
+    if not any(isinstance(at, Tensor) for at in progress):
+        return sorted(_stops(progress, record.saved, cotangents), key=lambda stop: -stop.progress)
+    # Each sample may meet the save times in an order of its own.
+    stacked = torch.stack(torch.broadcast_tensors(*map(record.span.tensor, progress)))
+    stacked, order = stacked.sort(dim=0, descending=True)
+
+    def reordered(part: Tensor) -> Tensor:
+        index = order.reshape(*order.shape[:2], *[1] * (part.ndim - min(order.ndim, 2)))
+        return part.gather(0, index.expand_as(part))
+
+    states, cotangents = (tuple(map(reordered, state)) for state in (record.saved, cotangents))
+    return _stops(list(stacked), states, cotangents)
+
+
+def _inner_product(left: State, right: State, time: Tensor) -> Tensor:
+    """Summed over the batch for a shared time, and for each sample otherwise."""
+    rows = time.numel()
+    products = [
+        (a * b).reshape(rows, a.numel() // max(rows, 1)) for a, b in zip(left, right, strict=True)
+    ]
+    return torch.cat(products, dim=1).sum(dim=1).reshape(time.shape)
+
+
+def _has_few_steps(solver: Solver) -> bool:
     """Whether a smooth problem's error is likely to be 0.1% or more.
 
     The miss in the state cannot tell, since errors partly cancel on the way back.
@@ -297,8 +298,8 @@ def has_few_steps(solver: Solver) -> bool:
     return steps is not None and (steps < 10 or steps ** METHODS[solver.method].order < 1000)
 
 
-def warn_if_few_steps(solver: Solver) -> None:
-    if has_few_steps(solver):
+def _warn_if_few_steps(solver: Solver) -> None:
+    if _has_few_steps(solver):
         warn(
             f"With steps={solver.steps} of {solver.method!r}, the gradient from "
             "adjoint='backsolve' can be far from that of the steps taken: "
@@ -306,7 +307,7 @@ def warn_if_few_steps(solver: Solver) -> None:
         )
 
 
-def check_reconstruction(
+def _check_reconstruction(
     found: State, expected: State, origin: State, span: Span, forward: Solver, backward: Solver
 ) -> None:
     """Warn or raise if a solve from `origin` over `span` has missed the `expected` state."""
@@ -316,7 +317,7 @@ def check_reconstruction(
     floor = max(min(_TOLERANCES_ALLOWED * atol, _MOST_ALLOWED), atol)
     relative = min(max(_TOLERANCES_ALLOWED * rtol, _LEAST_ALLOWED), _MOST_ALLOWED)
     if forward.steps is not None:
-        relative = _EXPLOSION if has_few_steps(forward) else _MOST_ALLOWED
+        relative = _EXPLOSION if _has_few_steps(forward) else _MOST_ALLOWED
 
     norm = SampleNorm(batch_size(found))
     misses = []
@@ -337,7 +338,7 @@ def check_reconstruction(
             span.time_of(samples[0], 1.0),
             samples,
         )
-    if true_indices(miss > _WARNING_SHARE):
+    if true_indices(miss > _WARNING_FRACTION):
         warn(
             "The backward solve of adjoint='backsolve' drifted from the solution, so its gradient "
             f"is less accurate than the settings suggest: {remedy}."

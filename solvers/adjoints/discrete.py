@@ -1,4 +1,4 @@
-"""The `direct` and `checkpoint` adjoints, which leave the steps to autograd."""
+"""The discrete adjoints, `direct` and `checkpoint`: autograd differentiates the steps."""
 
 from collections.abc import Callable
 
@@ -62,6 +62,7 @@ def integrate(
 def _refusing_gradients(
     field: Field, inputs: list[Tensor | float]
 ) -> Callable[[Tensor, State], State]:
+    """The field for a back end without gradients, which raises if anything needs one."""
     if is_transformed() or is_forward_mode():
         raise AdjointError(
             "SciPy's methods do not work under torch.func transforms or in forward mode: "

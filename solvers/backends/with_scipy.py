@@ -13,6 +13,7 @@ from solvers.methods import METHODS
 from solvers.options import Solver
 from solvers.problem import Problem
 from solvers.state import State, detached, flatten, true_indices, unflatten
+from solvers.stepping import Stepper
 from solvers.times import SaveTimes
 from solvers.trusted import detach
 
@@ -34,7 +35,7 @@ class Trajectory:
 
 
 def integrate(
-    problem: Problem,
+    stepper: Stepper,
     y0: State,
     solver: Solver,
     saves: SaveTimes,
@@ -44,7 +45,7 @@ def integrate(
     wanted = saves.shared_progress(solver.method)
     waiting = sorted(range(len(wanted)), key=lambda index: -wanted[index])
     saved: dict[int, State] = {}
-    run = _Run(problem, detached(y0), solver)
+    run = _Run(stepper.problem, detached(y0), solver)
     while run.ode.status == "running":
         run.step()
         if trajectory is not None:
@@ -91,7 +92,7 @@ class _Run:
         return values * self.problem.span.factor
 
     def jacobian(self, progress: float, y: np.ndarray) -> np.ndarray:
-        """Differences wide enough for the state's dtype, in which SciPy's own would vanish."""
+        """The Jacobian by differences wide enough for the state's dtype, where SciPy's vanish."""
         width = math.sqrt(torch.finfo(self.like[0].dtype).eps)
         shifts = width * np.maximum(np.abs(y), self.solver.atol)
         centre = self.slope(progress, y)

@@ -65,6 +65,8 @@ class _System:
 
 
 class _EqualSystem(_System):
+    """The problem with the options and callbacks of equal steps."""
+
     def options(self, solver: Solver, stops: Tensor) -> dict[str, Any]:
         assert solver.steps is not None
         # Its own grid, made from a step size, has one step too many for some counts.
@@ -79,6 +81,8 @@ class _EqualSystem(_System):
 
 
 class _AdaptiveSystem(_System):
+    """The problem with the options and callbacks that put our controller in charge."""
+
     def __init__(self, stepper: Stepper, y0: State, solver: Solver) -> None:
         super().__init__(stepper, y0)
         self.controller = Controller(self.problem, solver, METHODS[solver.method].order, y0)
@@ -98,7 +102,7 @@ class _AdaptiveSystem(_System):
 
     def norm(self, errors: Tensor) -> Tensor:
         """The error ratio as a constant, so that the controller is not differentiated."""
-        ratio = self.controller.judge(unflatten(detach(errors), self.like))
+        ratio = self.controller.worst_ratio(unflatten(detach(errors), self.like))
         # f may meet its first tensor that needs a gradient part of the way through the span.
         excess = self.size / self.controller.largest_size((errors,))
         if excess > 1.01:

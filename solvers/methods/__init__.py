@@ -1,4 +1,4 @@
-"""Every method by name, and how it can step."""
+"""The table of all methods, by the names that `Solver` takes."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,10 @@ from solvers.methods.runge_kutta import TABLEAUS
 
 
 class Method(NamedTuple):
-    """`backend` is empty for our own methods; `order` is the lowest that the method uses."""
+    """An integration method, and whether it can take `adaptive` and `fixed` steps.
+
+    `backend` is empty for the built-in methods. `order` is the lowest that the method uses.
+    """
 
     backend: str
     name: str

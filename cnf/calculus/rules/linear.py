@@ -11,7 +11,7 @@ from torch.nn import functional
 from cnf._torch_compat import is_forward_mode, is_transformed
 from cnf.calculus import algebra
 from cnf.calculus.jet import Jet, Value, linear_map, mark_aliased, plain
-from cnf.calculus.rules import promoted, rule
+from cnf.calculus.rules import promoted, rule, substituted
 
 
 @rule("add __add__ __radd__")
@@ -218,8 +218,7 @@ def _einsum(op: Callable, equation: str, *operands: Any) -> Any:
     slots = [i for i, operand in enumerate(operands) if isinstance(operand, Jet)]
 
     def contract(*factors: Tensor) -> Tensor:
-        filled = dict(zip(slots, factors, strict=True))
-        return op(equation, *(filled.get(i, operand) for i, operand in enumerate(operands)))
+        return op(equation, *substituted(operands, slots, factors))
 
     jets = [operands[i] for i in slots]
     if len(jets) > 2:

@@ -104,11 +104,11 @@ def _detach(op: Callable, input: Value) -> Tensor:
 
 
 @rule("", *DECOMPOSITIONS)
-def _spelt_out(op: Callable, *args: Any, **kwargs: Any) -> Any:
+def _decomposed(op: Callable, *args: Any, **kwargs: Any) -> Any:
     return DECOMPOSITIONS[op](*args, **kwargs)
 
 
-def _peak(u: Value, dim: Any) -> Tensor:
+def _stable_shift(u: Value, dim: Any) -> Tensor:
     """Return a shift that keeps exponentials in range, and cancels exactly."""
     return detach(plain(u)).amax(dim, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
 
@@ -117,7 +117,7 @@ def _peak(u: Value, dim: Any) -> Tensor:
 def _softmax(op: Callable, input: Value, dim: Any = None, dtype: Any = None, **_: Any) -> Value:
     if dim is None or dtype is not None:
         return NotImplemented
-    shifted = input - _peak(input, dim)
+    shifted = input - _stable_shift(input, dim)
     weights = shifted.exp()
     total = weights.sum(dim, keepdim=True)
     return shifted - total.log() if "log" in op.__name__ else weights / total
@@ -125,13 +125,13 @@ def _softmax(op: Callable, input: Value, dim: Any = None, dtype: Any = None, **_
 
 @rule("logsumexp")
 def _logsumexp(op: Callable, input: Value, dim: Any, keepdim: bool = False) -> Value:
-    peak = _peak(input, dim)
+    peak = _stable_shift(input, dim)
     result = (input - peak).exp().sum(dim, keepdim=True).log() + peak
     return result if keepdim else result.squeeze(dim)
 
 
 @rule("var std")
-def _spread(
+def _variance(
     op: Callable,
     input: Value,
     dim: Any = None,
@@ -191,8 +191,8 @@ def _attention(
 ) -> Value:
     if attn_mask is not None or enable_gqa:
         return NotImplemented  # A row that a mask hides wholly needs torch's own care.
-    scores = query @ key.transpose(-2, -1) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    logits = query @ key.transpose(-2, -1) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
-        future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
-        scores = scores.masked_fill(future, -math.inf)
-    return functional.dropout(scores.softmax(-1), dropout_p) @ value
+        future = torch.ones(logits.shape[-2:], dtype=torch.bool, device=logits.device).triu(1)
+        logits = logits.masked_fill(future, -math.inf)
+    return functional.dropout(logits.softmax(-1), dropout_p) @ value
