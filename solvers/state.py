@@ -114,7 +114,7 @@ class SampleNorm:
     """
 
     batch: int | None
-    groups: tuple[slice, ...] = (slice(None),)
+    groups: tuple[slice, ...] = field(default_factory=lambda: (slice(None),))
     shared: slice = field(default_factory=lambda: slice(0))
 
     def __call__(self, state: State) -> Tensor:

@@ -143,11 +143,11 @@ class Jet(_TensorLike):
             squares = self.frame.collect(left * right)
             seconds = bent = [bend * squares for bend in rows[1:]]
             if self.second is not None:
-                pairs = zip(bent, rows, strict=False)
+                pairs = zip(bent, rows[:-1], strict=True)
                 seconds = [torch.addcmul(second, slope, self.second) for second, slope in pairs]
         return [
-            Jet(value, slope * self.first, second, self.frame)
-            for value, slope, second in zip(terms, rows, seconds, strict=False)
+            Jet(terms[i], rows[i] * self.first, second, self.frame)
+            for i, second in enumerate(seconds)
         ]
 
     def map(self, linear: Callable[[Tensor], Tensor]) -> "Jet":
