@@ -54,7 +54,7 @@ class Stats:
     rejected: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # torch 2.6's compiler hashes it before it has its fields
 class Field:
     """The user's `f`, called on a tuple of tensors whatever the structure of `y0`."""
 

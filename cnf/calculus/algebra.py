@@ -1,5 +1,7 @@
 """Sums and products of jets. Each function also takes plain tensors."""
 
+from __future__ import annotations  # torch 2.6 cannot compile a union in an inner function
+
 from collections.abc import Callable
 
 import torch

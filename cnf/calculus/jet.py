@@ -4,6 +4,8 @@ An operation on a jet is looked up in `RULES`, and failing that goes to `FALLBAC
 package fills both.
 """
 
+from __future__ import annotations  # torch 2.6 cannot compile a union in an inner function
+
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -117,7 +119,7 @@ class Jet(_TensorLike):
         self.frame = frame
         self.aliased = False  # Whether the tensor that it stands for may share memory with another.
 
-    def chain(self, value: Value, slope: Value, bend: Value | None) -> "Jet":
+    def chain(self, value: Value, slope: Value, bend: Value | None) -> Jet:
         """Return the jet of an elementwise function g(u), by the chain rule.
 
         Args:
@@ -128,7 +130,7 @@ class Jet(_TensorLike):
         terms: list[Any] = [value, slope, bend]
         return self.chains(terms[: 1 + self.frame.order])[0]
 
-    def chains(self, terms: list[Value]) -> list["Jet"]:
+    def chains(self, terms: list[Value]) -> list[Jet]:
         """Return the jets of g(u), g'(u) and so on, as far as these derivatives of g reach."""
         if self.frame.curvature == "sum" and _can_fuse_chains(self.first, self.second, terms[1:]):
             flat = _SummedChains.apply(self.first, self.second, *terms[1:])
@@ -150,7 +152,7 @@ class Jet(_TensorLike):
             for i, second in enumerate(seconds)
         ]
 
-    def map(self, linear: Callable[[Tensor], Tensor]) -> "Jet":
+    def map(self, linear: Callable[[Tensor], Tensor]) -> Jet:
         """Return the jet of a linear function of u.
 
         Args:
