@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Installs the last commit in two new environments outside the checkout, and trains in each:
 # by git URL with the pinned versions, and as a wheel with the lowest versions that it declares.
-# Arguments replace the tests that then run on the lowest versions.
+# Arguments replace the tests that then run on the lowest versions. Some of those have no wheel for
+# Python 3.13, so set PYTHON to 3.11 or 3.12.
 set -euo pipefail
 
 root=$(git rev-parse --show-toplevel)
@@ -64,5 +65,6 @@ install --requirement lowest.txt pytest hypothesis jsonschema
 cd "$work/clone"
 (($#)) || set -- tests/data tests/plots tests/problems tests/test_docs.py \
     tests/experiment/test_{cli,config,run}.py tests/solvers/test_backends.py \
+    tests/test_torch_compat.py tests/calculus/test_soundness.py \
     tests/objectives/test_variational.py
 "$bin/pytest" --quiet "$@"

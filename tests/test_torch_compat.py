@@ -79,6 +79,10 @@ def test_the_search_finds_private_names(source):
 def test_autograd_still_has_every_name_that_is_looked_for():
     nodes = {name.partition("Backward")[0] for name in dir(torch._C._functions)}
     wanted = {*_torch_compat.KINKS, *_torch_compat.NORMS, *_torch_compat.FUSED_NORMALISATIONS}
+    if "Aminmax" not in nodes:  # Torch 2.6 has no derivative of it.
+        wanted.remove("Aminmax")
+        with pytest.raises(RuntimeError, match="derivative for aten::aminmax is not implemented"):
+            torch.ones(2, requires_grad=True).aminmax().min.backward()
     assert wanted <= nodes
 
 
