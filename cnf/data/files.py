@@ -7,6 +7,7 @@ import os
 import secrets
 import shutil
 import tempfile
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
@@ -110,6 +111,8 @@ def _detect_encoding(sample: bytes, name: str) -> str:
     best = max(
         matches, key=lambda match: (_ascii_fraction(str(match)), match.encoding != "latin_1")
     )
+    if sample.startswith((BOM_UTF8, BOM_UTF16_LE, BOM_UTF16_BE)) and not best.bom:
+        raise InputError(f"{name} does not match its byte-order mark; save it again as UTF-8.")
     if not best.encoding.startswith("utf"):
         if sum(byte in _CONTROLS for byte in sample[:2000]) > len(sample[:2000]) / 50:
             raise InputError(f"{name} is not a text file; save it as plain text in UTF-8.")

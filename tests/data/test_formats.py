@@ -54,6 +54,17 @@ def test_a_sheet_is_found_below_titles_and_beside_empty_columns():
     assert len(read_table("in.xlsx", TableFormat(skip_lines=4, header=False))) == 2
 
 
+@pytest.mark.parametrize("typed", [["1.234", "-2"], ["1,234", "-2,0"], [" 1.234 ", -2]])
+def test_numbers_that_a_sheet_holds_as_text_are_read(typed):
+    table = read_table(workbook(data=[["x"], *([cell] for cell in typed)]))
+    assert table.numbers(0).tolist() == [1.234, -2]
+
+
+def test_an_error_in_a_sheet_is_named_and_not_taken_for_a_missing_value():
+    with pytest.raises(InputError, match="row 3, column 'x': '#DIV/0!' is not a number"):
+        read_table(workbook(data=[["x"], [1.5], ["#DIV/0!"], [2], [3]])).numbers(0)
+
+
 def test_a_choice_of_sheets_is_the_users_unless_only_one_has_numbers():
     with pytest.warns(Notice, match="read sheet 'data'"):
         assert read_table(workbook(notes=[["Read me"]], data=ROWS)).names == ROWS[0]
