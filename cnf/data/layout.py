@@ -44,7 +44,7 @@ def parse_delimited(
 ) -> Table:
     """Read delimited text as a table of exact cell texts. `watch` hears the count of cells read."""
     records, separator = _records(iter(lines), name, form)
-    layout = Layout(records, name, form.header, "line")
+    layout = Layout(records, name, form.header, "line", spaced=separator == " ")
     numbers, columns, used = _store_rows(layout, name, watch)
     names = None if layout.names is None else (layout.names + [""] * layout.width)[used]
     table = Table(
@@ -152,20 +152,27 @@ class Layout:
     """The header and the width of a table, inferred from its first records.
 
     `header` is the user's word on whether there is one, and `unit` is what messages call a record.
+    `spaced` says that blanks separate the fields, and so also the words of a comment.
     """
 
     def __init__(
-        self, records: Iterator[Record], name: str, header: bool | None, unit: str
+        self,
+        records: Iterator[Record],
+        name: str,
+        header: bool | None,
+        unit: str,
+        spaced: bool = False,
     ) -> None:
         self._name, self._unit, self._stated, self._rest = name, unit, header, records
         head = list(islice(records, SAMPLE_RECORDS))
         if not head:
             raise InputError(f"{name} is empty; check the export that wrote it.")
         self.width = _usual_width(head)
+        self._wordless = _numeric_columns(head, self.width) if spaced and not header else []
         comments: list[Record] = []
         body: list[Record] = []
         for record in chain(head, records):
-            (comments if _is_comment(record, self.width) else body).append(record)
+            (comments if _is_comment(record, self.width, self._wordless) else body).append(record)
             if len(body) == SAMPLE_RECORDS:
                 break
         if not body:
@@ -195,7 +202,7 @@ class Layout:
         """Yield every row, once, and then announce what was skipped or guessed."""
         yield from self._first_rows
         for record in self._rest:
-            if _is_comment(record, self.width):
+            if _is_comment(record, self.width, self._wordless):
                 self._skipped.append(record.line)
             else:
                 yield record
@@ -215,8 +222,7 @@ class Layout:
         if stated is False:
             return None
         tail = [r.cells for r in records[len(records) // 2 :] if len(r.cells) == width]
-        numeric = [i for i in range(width) if _mostly_numbers([row[i] for row in tail])]
-        self._numeric = numeric
+        numeric = self._numeric = _numeric_columns(records, width)
         filled = max((_filled_width(row) for row in tail), default=width)
         candidates: list[int] = []
         for index, (_, cells) in enumerate(records):
@@ -257,14 +263,19 @@ class Layout:
         return True
 
 
-def _is_comment(record: Record, width: int) -> bool:
-    """Tell a comment from a row or a header that begins with #N/A, #12, #ff0000 or a lone #."""
+def _is_comment(record: Record, width: int, wordless: list[int]) -> bool:
+    """Tell a comment from a row or a header that begins with #N/A, #12, #ff0000 or a lone #.
+
+    `wordless` lists the columns in which a row has a number, so that a word there shows a comment.
+    """
     if not record.marked:
         return False
     first = record.cells[0].strip()
     if len(record.cells) != width or first.startswith(("# ", "```")):
         return True
-    return first == "#" and not any(map(is_number, record.cells))
+    cells = (record.cells[index] for index in wordless if index)
+    has_word = any(not (is_number(cell) or is_missing(cell)) for cell in cells)
+    return first == "#" and (has_word or not any(map(is_number, record.cells)))
 
 
 def _commented_header(
@@ -359,5 +370,7 @@ def _filled_width(cells: list[str]) -> int:
     return width
 
 
-def _mostly_numbers(cells: list[str]) -> bool:
-    return 2 * sum(map(is_number, cells)) >= max(len(cells), 1)
+def _numeric_columns(records: list[Record], width: int) -> list[int]:
+    """Return the columns that are mostly numbers in the later half of the records."""
+    tail = [r.cells for r in records[len(records) // 2 :] if len(r.cells) == width]
+    return [i for i in range(width) if 2 * sum(is_number(r[i]) for r in tail) >= max(len(tail), 1)]

@@ -115,6 +115,22 @@ def test_a_table_without_a_header_keeps_its_first_row(read):
     assert (table.names, numbers(table)) == (["x1", "x2"], [[1.5, 2], [3, 4]])
 
 
+@pytest.mark.parametrize("comment", ["# Created in 2026", "# seed 42 0.5"])
+@pytest.mark.parametrize("place", [0, 2, 400])
+@pytest.mark.filterwarnings("ignore:.*has no header")
+def test_a_comment_with_as_many_words_as_there_are_columns_is_skipped(read, comment, place):
+    lines = ["0.5 1.5 2.5 3.5"] * 400
+    lines.insert(place, comment)
+    with pytest.warns(Notice, match=f"comment on line {place + 1}"):
+        table = read("\n".join(lines))
+    assert numbers(table) == [[0.5, 1.5, 2.5, 3.5]] * 400
+
+
+def test_a_lone_hash_among_symbols_begins_a_row(read):
+    table = read("mark site x\n# north 0.5\n* south 1.5\n# east 2.5\n")
+    assert (table.text(0), numbers(table, ["x"])) == (["#", "*", "#"], [[0.5], [1.5], [2.5]])
+
+
 def test_rows_that_begin_with_a_hash_are_not_comments(read):
     table = read("#,x\n#1,0.5\n#N/A,1.5\n3,2.5\n")
     assert table.names == ["#", "x"]
