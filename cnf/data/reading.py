@@ -38,6 +38,7 @@ _UNREAD_FORMATS = {
     b"\x80\x05\x95": "a pickle",
 }
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+_WITHOUT_VIEW = {"string_view": "large_string", "binary_view": "large_binary"}  # pandas has none
 _SMALLER = "use fewer of its rows or columns"
 
 
@@ -167,6 +168,8 @@ def _as_series(values: Any) -> pd.Series:
 
     if pa.types.is_dictionary(values.type):
         return values.to_pandas()
+    if plain := _WITHOUT_VIEW.get(str(values.type)):
+        values = values.cast(plain)
     return pd.Series(pd.arrays.ArrowExtensionArray(values))
 
 

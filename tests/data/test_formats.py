@@ -154,6 +154,16 @@ def test_a_doubtful_decimal_mark_in_a_column_that_only_passes_through_stops_noth
     assert parquet.read_table(out).to_pylist() == [{"a": "0,5", "b": 0.25, "code": 1.234}]
 
 
+@pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 21, reason="Parquet had no views")
+def test_a_parquet_column_of_string_views_is_text(tmp_path):
+    sites = ["north", None, "a name that is too long to be inlined"]
+    parquet.write_table(pa.table({"site": pa.array(sites, pa.string_view())}), "in.parquet")
+    table = read_table("in.parquet")
+    assert (table.is_text(0), table.text(0)) == (True, [sites[0], "", sites[2]])
+    out = copied("in.parquet", tmp_path / "out.parquet")
+    assert parquet.read_table(out).to_pydict() == {"site": sites}
+
+
 def test_a_parquet_file_of_categories_alone_is_read():
     pd.DataFrame({"site": pd.Categorical(["b", "a"])}, index=[7, 3]).to_parquet("in.parquet")
     table = read_table("in.parquet")
