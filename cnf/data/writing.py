@@ -46,6 +46,7 @@ _OTHER_FORMATS = {
 }
 _COMPRESSIONS = {".gz": "gz", ".bz2": "bz2", ".xz": "xz"}
 _SHEET_ROWS, _SHEET_COLUMNS, _CELL_CHARACTERS = 2**20 - 1, 2**14, 2**15 - 1
+_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _ROW_GROUP_BYTES = 2**23
 
 
@@ -223,9 +224,9 @@ def _sheet_cell(sheet: Any, value: Any) -> Any:
 
 
 def _text_cell(sheet: Any, text: str) -> Any:
-    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
+    from openpyxl.cell.cell import WriteOnlyCell
 
-    text = ILLEGAL_CHARACTERS_RE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
+    text = _NOT_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
     if len(text) > _CELL_CHARACTERS:
         raise InputError(f"The text {quoted(text)} is too long for a workbook's cell; use .csv.")
     cell = WriteOnlyCell(sheet, text)

@@ -94,6 +94,12 @@ def test_text_in_a_sheet_is_never_a_formula_an_error_or_a_rounded_number(tmp_pat
     assert [cell.value for cell in p] == ["p", None, "-inf", 1, 2, 3]
 
 
+def test_characters_that_xml_forbids_are_escaped_as_excel_does(tmp_path):
+    write_table(tmp_path / "out.xlsx", ["a\uffff"], [], [[["b\ufffe", "c\ud800", "\ufffd😀"]]])
+    (column,) = openpyxl.load_workbook("out.xlsx").active.columns
+    assert [cell.value for cell in column] == ["a_xFFFF_", "b_xFFFE_", "c_xD800_", "\ufffd😀"]
+
+
 def test_text_too_long_for_a_cell_is_refused_and_not_cut(tmp_path):
     with pytest.raises(InputError, match="too long"):
         write_table(tmp_path / "out.xlsx", ["note"], [], [[["x" * 40_000]]])
