@@ -20,7 +20,7 @@ notebooks: $(VENV)/installed-notebooks
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks $(JUPYTER_FLAGS)
 
 docs: install
-	$(BIN)/python -m cnf.experiment.reference docs/config.md
+	$(BIN)/python scripts/config_reference.py docs/config.md
 
 check-installs:
 	PYTHON=$(PYTHON) scripts/check-installs.sh

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 import cnf
-from cnf.experiment.descent import clip
-from cnf.experiment.optimizers import Adam, Optimizer
-from cnf.experiment.soap import Soap
+from cnf.training.optimizers import Adam, Optimizer, Soap
+from cnf.training.trainer import clip
 
 REPEATS = 400
 

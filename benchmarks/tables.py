@@ -52,7 +52,7 @@ def trained(seen: pd.DataFrame, data: dict[str, Any], **sections: Any) -> Iterat
 
     The run's figures, which take seconds and which nobody would see, are not drawn.
     """
-    undrawn = mock.patch("cnf.experiment.training.draw_figures")
+    undrawn = mock.patch("cnf.experiment.train.draw_figures")
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(), undrawn:
         warnings.simplefilter("ignore", Notice)
         config = {"data": {"path": seen, "test": 0, **data}, "device": "cpu", **sections}

@@ -15,7 +15,7 @@ import cnf
 import solvers
 from cnf.calculus.jet import RULES
 from cnf.cli import main
-from cnf.experiment.config_file import load_config
+from cnf.config.loading import load_config
 
 ROOT = Path(__file__).parents[1]
 FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)

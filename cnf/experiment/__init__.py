@@ -1,1 +1,1 @@
-"""Configs, the training loop and the run folder."""
+"""`cnf.train`, which joins a config, its task, a trainer and a run folder."""

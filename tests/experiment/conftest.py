@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cnf.experiment import training
+from cnf.experiment import train
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 PLAIN_ADAM = {
@@ -25,7 +25,7 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def no_figures(monkeypatch):
     """Spare the tests that never look at a figure the seconds that drawing takes."""
-    monkeypatch.setattr(training, "draw_figures", lambda run: [])
+    monkeypatch.setattr(train, "draw_figures", lambda run: [])
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cnf.experiment.budget import Budget, learning_rate_factor
+from cnf.training.schedule import Budget, learning_rate_factor
 
 
 @pytest.fixture

@@ -14,11 +14,12 @@ import yaml
 
 import cnf
 from cnf.cli import main
+from cnf.config.loading import load_config
 from cnf.data.table import BLOCK_ROWS
-from cnf.experiment import density
-from cnf.experiment.config_file import load_config
-from cnf.experiment.dataset import load_dataset
-from cnf.experiment.loop import Trainer
+from cnf.flow.backends.cpu_kernel import library
+from cnf.runs.run import evaluator_of, saved_flow
+from cnf.tasks.dataset import load_dataset
+from cnf.training.trainer import Trainer
 
 
 @pytest.fixture
@@ -195,9 +196,9 @@ def test_rows_with_missing_values_are_left_out_on_request(cli, saved):
 
 
 def test_only_a_large_job_is_compiled_and_only_where_the_kernel_can_be_built(saved, monkeypatch):
-    rows = cnf.Run.open(saved)._density
+    rows = evaluator_of(cnf.Run.open(saved))
     for usable, count, compiled in ((True, 10**6, True), (True, 100, False), (False, 10**6, False)):
-        monkeypatch.setattr(density.fused, "usable", lambda *_, usable=usable: usable)
+        monkeypatch.setattr(library, "usable", lambda *_, usable=usable: usable)
         rows.expect(count)
         assert rows.flow.compiled == compiled
 
@@ -272,7 +273,7 @@ def test_bad_input_gets_one_line_and_a_failing_status(cli, saved, config, comman
 
 def test_a_category_called_na_is_not_dropped_from_a_later_table(cli, saved):
     manifest = next(file for file in saved.glob("*.json") if "levels" in file.read_text())
-    site = cnf.Run.open(saved)._manifest.columns.context[1].levels[0]
+    site = saved_flow(cnf.Run.open(saved)).manifest.columns.context[1].levels[0]
     manifest.write_text(manifest.read_text().replace(f'"{site}"', '"NA"'))
     Path("later.csv").write_text("dose,site,level,share\n1,NA,1,0.5\n1,,1,0.5\n1,NA,NA,0.5\n")
     assert json.loads(cli("evaluate saved later.csv --missing drop --json").out)["rows"] == 1

@@ -3,14 +3,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from cnf.config.loading import dump_config, load_config
 from cnf.data import memory
 from cnf.data.toys import TOYS
 from cnf.errors import InputError
-from cnf.experiment.config_file import dump_config, load_config
+from cnf.tasks.table import LikelihoodTask
 
 ROOT = Path(__file__).parents[2]
 TOY = "data: {toy: moons}\n"
 QUARTIC = "model: {dim: 1}\nobjective: {kind: ground_state, potential: quartic}\n"
+
+
+def resolved(config):
+    return LikelihoodTask.resolve(config, 1000, 2)
 
 
 @pytest.fixture
@@ -31,7 +36,7 @@ def test_values_are_read_as_people_type_them(load):
         "train: {steps: 2e3, batch_size: 1_024, compile: FALSE}\r\n"
         "objective:\r\n"
     )
-    config = load(text.encode("utf-16"))
+    config = resolved(load(text.encode("utf-16")))
     assert (config.data.drop, config.data.context) == (["no", "007", "1.50"], ["site"])
     assert (config.model.activation, config.model.hidden) == ("silu", [32])
     assert (config.solver.method, config.solver.rtol) == ("tsit5", 1e-3)
@@ -74,7 +79,7 @@ def test_overrides_reach_into_shorthands_and_take_yaml_values(load):
     ],
 )
 def test_solver_keys_left_out_suit_those_given(load, solver, method, steps, adjoint):
-    chosen = load(f"{TOY}solver: {solver}").solver
+    chosen = resolved(load(f"{TOY}solver: {solver}")).solver
     assert (chosen.method, chosen.steps, chosen.adjoint) == (method, steps, adjoint)
 
 
@@ -156,7 +161,7 @@ def test_a_dict_may_hold_an_array_and_is_left_unchanged():
     ],
 )
 def test_a_resolved_config_reads_back_as_itself(load, tmp_path, text):
-    config = load(text)
+    config = resolved(load(text))
     assert load(dump_config(config, tmp_path)) == config
 
 

@@ -3,10 +3,10 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from cnf.config.loading import load_config
 from cnf.data.dequantize import grid_width
 from cnf.errors import InputError, Notice
-from cnf.experiment.config_file import load_config
-from cnf.experiment.dataset import load_dataset
+from cnf.tasks.dataset import load_dataset
 
 pytestmark = pytest.mark.filterwarnings("ignore::cnf.errors.Notice")
 

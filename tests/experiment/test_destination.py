@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 
 from cnf.errors import InputError, Notice
-from cnf.experiment.destination import Destination
-from cnf.experiment.folder import KIND
-from cnf.experiment.locking import LOCK
+from cnf.runs.format import KIND
+from cnf.runs.writer import LOCK, Destination
 
 
 def writer(mark):

@@ -10,8 +10,8 @@ from matplotlib.image import imread
 
 import cnf
 from cnf.cli import main
+from cnf.config.loading import load_config
 from cnf.errors import InputError
-from cnf.experiment.config_file import load_config
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 PHYSICS = """

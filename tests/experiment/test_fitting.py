@@ -10,11 +10,10 @@ import scipy.stats
 import torch
 
 import cnf
+from cnf.config.loading import load_config
 from cnf.errors import InputError
-from cnf.experiment.config_file import load_config
-from cnf.experiment.schedule import Schedule
-from cnf.experiment.table_defaults import adopt_table_defaults
-from cnf.experiment.table_task import TableTask
+from cnf.tasks.table import LikelihoodTask
+from cnf.training.schedule import Schedule
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -23,8 +22,7 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 
 def resolved(rows, dim, **sections):
     config = load_config({"data": {"toy": "moons"}, **sections})
-    adopt_table_defaults(config, rows, dim)
-    return config
+    return LikelihoodTask.resolve(config, rows, dim)
 
 
 def two_humps(rows, seed):
@@ -118,7 +116,7 @@ def test_a_rounded_column_is_dequantised_afresh_in_every_batch():
     counts = np.random.default_rng(0).poisson(3, (40, 1)).astype(float)
     data = {"path": counts, "dequantize": True, "test": 0, "validation": 0}
     config = load_config({"data": data, "train": {"batch_size": 40}, "device": "cpu"})
-    task, generator = TableTask(config, config.data), torch.Generator().manual_seed(0)
+    task, generator = LikelihoodTask(config), torch.Generator().manual_seed(0)
     first, second = (
         task.transform(task.objective.batch(generator).x.double()).ravel().sort().values
         for _ in range(2)

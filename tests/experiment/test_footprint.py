@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 
 import cnf
+from cnf.config.model import ModelConfig
 from cnf.data import memory
 from cnf.errors import InputError
-from cnf.experiment.config import ModelConfig
-from cnf.experiment.footprint import count_weights
 
 
 @pytest.mark.parametrize("time", ["none", "concat", "gate"])
@@ -14,7 +13,7 @@ def test_the_count_is_that_of_the_real_matrices(time, affine):
     shape = {"hidden": [5, 7], "time": time, "time_degree": 3, "affine": affine}
     field = cnf.MLP(4, context_dim=2, **shape)
     real = sum(weight.numel() for weight in field.parameters() if weight.ndim == 2)
-    assert count_weights(ModelConfig(blocks=2, **shape), 4, 2) == 2 * real
+    assert ModelConfig(blocks=2, **shape).count_weights(4, 2) == 2 * real
 
 
 @pytest.mark.parametrize(

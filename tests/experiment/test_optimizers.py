@@ -1,9 +1,8 @@
 import pytest
 import torch
 
-from cnf.experiment.budget import learning_rate_factor
-from cnf.experiment.optimizers import Adam
-from cnf.experiment.soap import Soap
+from cnf.training.optimizers import Adam, Soap
+from cnf.training.schedule import learning_rate_factor
 
 
 def test_soap_solves_an_ill_conditioned_problem_that_stalls_adam():

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import rich.console
 
-from cnf.experiment.progress import progress_bar
+from cnf.progress import progress_bar
 
 
 def test_a_pipe_gets_nothing_even_if_colours_are_forced(capfd, monkeypatch):

@@ -16,8 +16,9 @@ import torch
 
 import cnf
 from cnf.errors import InputError, Notice
-from cnf.experiment import checkpoints, preparing
-from cnf.experiment.descent import Descent
+from cnf.experiment import job
+from cnf.runs import checkpoints
+from cnf.training.trainer import Descent
 
 pytestmark = [
     pytest.mark.usefixtures("no_figures"),
@@ -257,7 +258,7 @@ def test_the_seconds_of_earlier_sittings_count(quick):
 
 def test_a_resumed_run_compiles_only_if_it_did_before(quick, monkeypatch):
     interrupt(quick(), "out", 5)
-    monkeypatch.setattr(preparing, "compiling_pays", lambda *_, **__: True)
+    monkeypatch.setattr(job, "compiling_pays", lambda *_, **__: True)
     assert cnf.train(quick(), "out", resume=True).config["train"]["compile"] is False
 
 

@@ -13,7 +13,7 @@ import torch
 
 import cnf
 from cnf.errors import InputError, Notice
-from cnf.experiment.density import RowDensity
+from cnf.runs.evaluation import TableEvaluator
 from solvers import MaxStepsError
 
 RECORDED = pd.read_csv(Path(__file__).parents[1] / "fixtures" / "format-1-log-prob.csv")
@@ -61,7 +61,7 @@ class Square(torch.nn.Linear):
 
 def test_a_row_that_blows_up_costs_only_itself():
     x = np.array([0.5, -3, 0, -2, 1])
-    density = RowDensity(cnf.CNF(Square(1, 1), 1).double())
+    density = TableEvaluator(cnf.CNF(Square(1, 1), 1).double(), columns=None)
     log_prob = density.log_prob(x[:, None], None).numpy()
     assert np.isnan(log_prob).tolist() == [False, True, False, True, False]
     x = x[::2]
@@ -125,7 +125,7 @@ def test_a_run_prints_what_it_models_and_how_well(saved):
 
 def test_a_sample_that_blows_up_costs_only_itself():
     z = torch.randn(8, 1, dtype=torch.float64, generator=torch.Generator().manual_seed(3))
-    density = RowDensity(cnf.CNF(Square(1, 1), 1).double())
+    density = TableEvaluator(cnf.CNF(Square(1, 1), 1).double(), columns=None)
     x = density.sample(8, None, None, torch.Generator().manual_seed(3))
     assert 0 < (z > 1).sum() < 8
     assert torch.allclose(x, (z / (1 - z)).where(z < 1, torch.nan), rtol=1e-3, equal_nan=True)

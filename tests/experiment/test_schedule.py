@@ -1,16 +1,20 @@
 """Warm-up, stalls and the choice to compile."""
 
 import math
+from pathlib import Path
 
 import pytest
 
 import cnf
-from cnf.experiment import compiling, training
-from cnf.experiment.budget import Budget
-from cnf.experiment.config_file import load_config
-from cnf.experiment.descent import Descent
-from cnf.experiment.schedule import Schedule
-from cnf.experiment.validation import Validator, Verdict
+from cnf.config.loading import load_config
+from cnf.config.root import resolve
+from cnf.experiment import train as training
+from cnf.experiment.job import prepare
+from cnf.flow.backends.cpu_kernel import library
+from cnf.objectives.distributed import SINGLE_PROCESS
+from cnf.training.schedule import Budget, Schedule
+from cnf.training.trainer import Descent
+from cnf.training.validation import Validation, Validator
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -29,14 +33,14 @@ def rates(monkeypatch):
 
 def test_a_stall_anneals_from_the_best_weights_and_stops(quick, monkeypatch, rates):
     def best_at_step_twenty(validator, gap):
-        return Verdict(abs(len(rates) - 20.0), 0.1, 0.0)
+        return Validation(abs(len(rates) - 20.0), 0.1, 0.0)
 
     def restoring(validator, original=Validator.restore_best):
         restored.append(len(rates))
         original(validator)
 
     restored = []
-    monkeypatch.setattr(Validator, "judge", best_at_step_twenty)
+    monkeypatch.setattr(Validator, "evaluate", best_at_step_twenty)
     monkeypatch.setattr(Validator, "restore_best", restoring)
     limits = {"steps": 1000, "patience": 3, "validate_every": 10, "hold": 0, "compile": False}
     metrics = cnf.train(quick(train=limits), "out").metrics
@@ -71,9 +75,9 @@ def test_a_warm_up_is_not_judged_and_ends_with_enough_solver_steps(quick, monkey
 
 
 def test_building_a_kernel_is_not_taken_for_the_cost_of_a_validation(quick, monkeypatch):
-    def judge(validator, gap):
+    def evaluate(validator, gap):
         clock[0] += 0.1 if clock[0] else 5
-        return Verdict(-clock[0], 0.1, 0.0)
+        return Validation(-clock[0], 0.1, 0.0)
 
     def step(descent, rate, spent):
         clock[0] += 0.01
@@ -81,7 +85,7 @@ def test_building_a_kernel_is_not_taken_for_the_cost_of_a_validation(quick, monk
 
     clock = [0.0]
     monkeypatch.setattr(training, "Budget", lambda *limits: Budget(*limits, lambda: clock[0]))
-    monkeypatch.setattr(Validator, "judge", judge)
+    monkeypatch.setattr(Validator, "evaluate", evaluate)
     monkeypatch.setattr(Descent, "step", step)
     run = cnf.train(quick(train={"steps": None, "seconds": 10, "compile": True}))
     assert 9.8 < run.metrics["seconds"] <= 10
@@ -120,12 +124,15 @@ def test_a_validation_that_fails_is_a_stall():
 def test_auto_compiles_sooner_where_the_fused_kernel_serves(
     quick, monkeypatch, changes, kernel, pays
 ):
-    monkeypatch.setattr(compiling.fused, "usable", lambda device, dtype: kernel)
-    assert compiling.compiling_pays(load_config(quick(**changes)), solves=True) is pays
+    monkeypatch.setattr(library, "usable", lambda device, dtype: kernel)
+    config = load_config(quick(**changes, device="cpu"))
+    job = prepare(config, Budget(None, None), SINGLE_PROCESS, Path(), None)
+    assert job.task.config.train.compile is pays
 
 
 def test_a_tasks_defaults_yield_to_the_user(quick):
-    untouched, timed = (load_config(quick() | {"train": t}).train for t in ({}, {"seconds": 5}))
-    for train in (untouched, timed):
-        train.adopt(steps=77, patience=4)
+    untouched, timed = (
+        resolve(load_config(quick() | {"train": t}), {"train": {"steps": 77, "patience": 4}}).train
+        for t in ({}, {"seconds": 5})
+    )
     assert (untouched.steps, timed.steps, timed.seconds, timed.patience) == (77, None, 5, 4)

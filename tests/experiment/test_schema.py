@@ -4,12 +4,13 @@ import jsonschema
 import pytest
 import yaml
 
+from cnf.cli.init import examples
+from cnf.config.json_schema import config_schema
+from cnf.config.loading import all_keys, dump_config, load_config
+from cnf.config.root import Config
 from cnf.errors import InputError
-from cnf.experiment.config import Config
-from cnf.experiment.config_file import all_keys, dump_config, load_config
-from cnf.experiment.reference import with_current_reference
-from cnf.experiment.schema import config_schema
-from cnf.experiment.starters import examples
+from cnf.tasks import TASKS
+from scripts.config_reference import with_current_reference
 
 ROOT = Path(__file__).parents[2]
 TOY = "data: {toy: moons}\n"
@@ -32,7 +33,9 @@ AS_TYPED = [
 
 def load(text):
     Path("config.yaml").write_text(text, encoding="utf-8")
-    return load_config("config.yaml")
+    config = load_config("config.yaml")
+    size = (1000, 2) if config.data else ()
+    return TASKS[config.objective.kind].resolve(config, *size)
 
 
 def test_the_schema_is_valid():

@@ -11,9 +11,9 @@ import torch
 
 import cnf
 from cnf.errors import InputError, Notice, TrainingError
-from cnf.experiment.budget import learning_rate_factor
-from cnf.experiment.validation import Validator, Verdict
 from cnf.objectives.likelihood import Likelihood
+from cnf.training.schedule import learning_rate_factor
+from cnf.training.validation import Validation, Validator
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -187,16 +187,20 @@ def test_a_coarse_solver_is_refined_when_automatic_and_reported_when_not(quick):
 
 
 def test_training_that_runs_away_with_the_solvers_error_goes_back(quick, monkeypatch):
-    judge, seen = Validator.judge, {}
+    evaluate, seen = Validator.evaluate, {}
 
     def runaway_at_step_forty(validator, gap):
-        return Verdict(9.0, 0.1, solver_gap=8.0) if len(seen) == 40 else judge(validator, gap=gap)
+        return (
+            Validation(9.0, 0.1, solver_gap=8.0)
+            if len(seen) == 40
+            else evaluate(validator, gap=gap)
+        )
 
     def loss(objective, flow, *rest, original=Likelihood.loss):
         seen[len(seen)] = torch.nn.utils.parameters_to_vector(flow.parameters()).detach()
         return original(objective, flow, *rest)
 
-    monkeypatch.setattr(Validator, "judge", runaway_at_step_forty)
+    monkeypatch.setattr(Validator, "evaluate", runaway_at_step_forty)
     monkeypatch.setattr(Likelihood, "loss", loss)
     run = cnf.train(quick(solver={"steps": "auto"}, train={"steps": 41, "hold": 0}))
     assert run.history.solver_steps.tolist() == [4, 4, 4, 6]

@@ -16,8 +16,8 @@ from scipy.stats import norm
 import cnf
 from cnf import plots
 from cnf.errors import Notice
-from cnf.experiment.figures import draw_figures
 from cnf.plots import overview
+from cnf.tasks.figures import draw_figures
 from solvers import MaxStepsError
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"

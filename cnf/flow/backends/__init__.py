@@ -5,6 +5,7 @@ DEBUG. `backend_for` asks the same list ahead of any solve.
 """
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,6 +20,7 @@ from cnf.flow.query import Flow, reference_tensor
 EAGER = Eager()
 BACKENDS: list[Backend] = [CpuKernel(), TorchCompile(), EAGER]
 
+_QUICK_BUILD_SECONDS = 10.0
 _log = logging.getLogger(__name__)
 
 
@@ -53,6 +55,11 @@ def backend_for(flow: Flow, job: Job) -> Backend:
     """
     firsts = [takers[0] for takers in _takers(flow, job)]
     return max(firsts, key=lambda backend: backend.build_seconds)
+
+
+def builds_quickly(flow: Flow, jobs: Iterable[Job]) -> bool:
+    """Say whether compiling would give each of these jobs to a back end that builds in seconds."""
+    return all(0 < backend_for(flow, job).build_seconds <= _QUICK_BUILD_SECONDS for job in jobs)
 
 
 def describe(flow: Flow) -> str | None:

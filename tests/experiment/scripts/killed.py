@@ -1,6 +1,6 @@
 """`killed.py CONFIG OUT SEED`: resume a training until it ends, killing it at random moments.
 
-A moment is a count of the calls that the experiment layer makes, which include every write and
+A moment is a count of the calls that the layers above the flow make, which include every write and
 rename. So a seed gives the same kills on a fast machine as on a slow one.
 """
 
@@ -14,17 +14,18 @@ from pathlib import Path
 import torch
 
 import cnf
-from cnf.experiment import training
+from cnf.experiment import train
 
-WATCHED = tuple(str(Path(cnf.__file__).parent / part) for part in ("experiment", "data/files.py"))
+PARTS = ("experiment", "tasks", "runs", "training", "config", "data/files.py")
+WATCHED = tuple(str(Path(cnf.__file__).parent / part) for part in PARTS)
 
 
-def die_after(calls, first_file):
+def die_after(calls, first_call):
     def count(frame, event, _):
-        nonlocal calls, first_file
-        file = frame.f_code.co_filename
-        first_file = "" if file.endswith(first_file) else first_file
-        if not first_file and file.startswith(WATCHED):
+        nonlocal calls, first_call
+        code = frame.f_code
+        first_call = "" if code.co_qualname.startswith(first_call) else first_call
+        if not first_call and code.co_filename.startswith(WATCHED):
             calls -= 1
             if calls < 0:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -32,11 +33,11 @@ def die_after(calls, first_file):
     sys.setprofile(count)
 
 
-def sitting(config, out, calls, first_file):
+def sitting(config, out, calls, first_call):
     """Return whether the training was killed. A fork spares each sitting the imports."""
     if (child := os.fork()) == 0:
         try:
-            die_after(calls, first_file)
+            die_after(calls, first_call)
             cnf.train(config, out, resume=True)
         except BaseException:
             traceback.print_exc()
@@ -49,13 +50,13 @@ def sitting(config, out, calls, first_file):
 
 def main(config, out, seed):
     torch.set_num_threads(1)
-    training.draw_figures = lambda run: []
+    train.draw_figures = lambda run: []
     chance = random.Random(seed)
-    sitting(config, out, chance.randrange(60), "keeping.py")  # in the first save
+    sitting(config, out, chance.randrange(60), "Checkpointer")  # in the first save
     for _ in range(6):
-        sitting(config, out, chance.randrange(8000), "keeping.py")
+        sitting(config, out, chance.randrange(8000), "Checkpointer")
     for _ in range(3):
-        assert sitting(config, out, chance.randrange(150), "recording.py")  # while publishing
+        assert sitting(config, out, chance.randrange(150), "write_run")  # while publishing
     assert not sitting(config, out, sys.maxsize, "")
 
 

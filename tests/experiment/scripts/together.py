@@ -12,13 +12,14 @@ import torch
 
 import cnf
 from cnf import cli
+from cnf.config.loading import load_config
 from cnf.errors import InputError, TrainingError
-from cnf.experiment import processes, roll_call, training
-from cnf.experiment.budget import Budget
-from cnf.experiment.config_file import load_config
-from cnf.experiment.descent import BadBatchError, Descent
-from cnf.experiment.preparing import prepare
+from cnf.experiment import train
+from cnf.experiment.job import prepare
 from cnf.objectives.distributed import SINGLE_PROCESS
+from cnf.training import distributed
+from cnf.training.schedule import Budget
+from cnf.training.trainer import BadBatchError, Descent
 from solvers import SolverError
 
 TABLE = {"data": {"path": "table.csv"}}
@@ -107,7 +108,7 @@ def refused():
 
 def after_the_leader_fails(team):
     try:
-        processes.from_leader(team, lambda: 1 / 0)
+        distributed.from_leader(team, lambda: 1 / 0)
     except (ZeroDivisionError, TrainingError) as error:
         return type(error).__name__, str(error)
 
@@ -118,7 +119,7 @@ def on_their_own(ranks):
         return None
     config = TABLE | {"model": {"hidden": [3 + rank]}, "train": {"steps": 1}}
     with (
-        mock.patch.object(roll_call, "SECONDS", 0.5),
+        mock.patch.object(distributed, "RENDEZVOUS_SECONDS", 0.5),
         warnings.catch_warnings(record=True) as notes,
         tempfile.TemporaryDirectory() as folder,
     ):
@@ -127,11 +128,11 @@ def on_their_own(ranks):
 
 
 def main():
-    training.draw_figures = lambda run: []
+    train.draw_figures = lambda run: []
     signal.signal(signal.SIGINT, signal.default_int_handler)
     before = on_their_own([0])
     run = cnf.train("config.yaml", "whole")
-    team, _ = processes.join("cpu")
+    team, _ = distributed.join("cpu")
     seen = {
         "on their own": [before, on_their_own([0, 1])],
         "gradients": {case: gradient(descent_of(case, team)) for case in CASES},

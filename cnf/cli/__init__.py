@@ -1,0 +1,3 @@
+"""The `cnf` command."""
+
+from cnf.cli.app import main as main

@@ -1,0 +1,263 @@
+"""The command line's arguments. Heavy imports wait inside the commands, to keep help quick."""
+
+import io
+import json
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from enum import StrEnum
+from inspect import Parameter, Signature, signature
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+import typer
+from typer import Argument, Option
+
+from cnf.errors import InputError, Notice, TrainingError
+
+if TYPE_CHECKING:
+    from cnf.data.table import TableFormat
+
+app = typer.Typer(
+    help="Train continuous normalizing flows, and get exact derivatives of their densities.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+class MissingRows(StrEnum):
+    refuse = "refuse"
+    drop = "drop"
+
+
+RunFolder = Annotated[Path, Argument(metavar="RUN", help="A folder written by `cnf train`.")]
+InputTable = Annotated[Path, Argument(metavar="TABLE", help="Rows with the run's columns.")]
+OutputTable = Annotated[
+    Path, Option(metavar="TABLE", help="The .csv, .tsv, .parquet or .xlsx file to write.")
+]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace what --out names.")]
+Time = Annotated[float | None, Option("--time", help="The flow's time; by default its end.")]
+
+# The options that make a `TableFormat`, each with its type, its declaration and its default.
+_TABLE_OPTIONS: dict[str, tuple[Any, Any, Any]] = {
+    "separator": (
+        str | None,
+        Option(help="The table's separator: comma, semicolon, tab, space or a character."),
+        None,
+    ),
+    "decimal": (str | None, Option(help="The table's decimal mark: point or comma."), None),
+    "header": (bool | None, Option(help="Whether the table has a line of column names."), None),
+    "skip_lines": (int, Option(min=0, max=10**9, help="Lines to ignore at the table's top."), 0),
+    "encoding": (str | None, Option(help="The table's text encoding, such as cp1251."), None),
+    "sheet": (str | None, Option(help="A workbook's sheet, by name or counted from 1."), None),
+    "missing": (
+        MissingRows,
+        Option(case_sensitive=False, help="What becomes of rows with missing values."),
+        MissingRows.refuse,
+    ),
+}
+
+
+def _table_command(
+    name: str | None = None, summary: str | None = None, *, without: Sequence[str] = ()
+) -> Callable[[Callable[..., str]], None]:
+    """Add a command that prints what it returns, and gets the table options as its `form`."""
+
+    def add(command: Callable[..., str]) -> None:
+        options = [
+            Parameter(key, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, how])
+            for key, (kind, how, default) in _TABLE_OPTIONS.items()
+            if key not in without
+        ]
+
+        def run(**arguments: Any) -> None:
+            with _plain_failures():
+                from cnf.data.table import TableFormat
+
+                form = TableFormat(**{each.name: arguments.pop(each.name) for each in options})
+                print(command(**arguments, form=form))
+
+        own = [each for each in signature(command).parameters.values() if each.name != "form"]
+        run.__signature__ = Signature([*own, *options])  # type: ignore[attr-defined]
+        app.command(name or command.__name__, help=summary or command.__doc__)(run)
+
+    return add
+
+
+@_table_command(without=["missing"])
+def init(
+    source: Annotated[
+        str | None, Argument(metavar="[EXAMPLE|TABLE]", help="Without one, list the examples.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="CONFIG", help="The file to write; by default NAME.yaml.")
+    ] = None,
+    *,
+    form: "TableFormat",
+) -> str:
+    """Write an example config, or one for your table."""
+    from cnf.cli.init import list_examples, write_starter
+
+    return list_examples() if source is None else write_starter(source, form, out)
+
+
+@app.command()
+def train(
+    config: Annotated[Path, Argument(metavar="CONFIG", help="A YAML file.")],
+    overrides: Annotated[
+        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=500.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="RUN", help="The run's folder; by default a new one in runs/.")
+    ] = None,
+    overwrite: Overwrite = False,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on from the last checkpoint in the run's folder.")
+    ] = False,
+) -> None:
+    """Train a flow, and save it as a run."""
+    speaks = os.environ.get("RANK", "0") == "0"  # torchrun starts the command in every process
+    with _plain_failures(notes=speaks):
+        from cnf.cli.commands import report_training
+        from cnf.config.loading import load_config
+        from cnf.experiment.train import run_training
+
+        settings = load_config(config, overrides or ())
+        run = run_training(settings, out, name=config.stem, overwrite=overwrite, resume=resume)
+        if speaks:
+            print(report_training(run))
+
+
+@_table_command()
+def evaluate(
+    run: RunFolder,
+    table: Annotated[
+        Path | None, Argument(metavar="[TABLE]", help="By default, the run's held-out rows.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    *,
+    form: "TableFormat",
+) -> str:
+    """Print the mean log-density, or the errors of an equation's solution."""
+    from cnf.cli import commands
+
+    return commands.evaluate(run, table, form, as_json=as_json)
+
+
+def _add_annotating_command(name: str, summary: str, *, derivatives: bool) -> None:
+    @_table_command(name, summary)
+    def annotate(
+        run: RunFolder,
+        table: InputTable,
+        out: OutputTable,
+        time: Time = None,
+        overwrite: Overwrite = False,
+        *,
+        form: "TableFormat",
+    ) -> str:
+        from cnf.cli import commands
+
+        return commands.annotate(
+            run, table, form, out, t=time, derivatives=derivatives, overwrite=overwrite
+        )
+
+
+_add_annotating_command("log-prob", "Add each row's log-density to a table.", derivatives=False)
+_add_annotating_command(
+    "derivatives", "Add each row's log-density, score and Laplacians.", derivatives=True
+)
+
+
+@_table_command()
+def sample(
+    run: RunFolder,
+    n: Annotated[int, Option("-n", min=1, max=10**9, help="How many, for each row of --context.")],
+    out: OutputTable,
+    context: Annotated[
+        Path | None, Option(metavar="TABLE", help="Rows with a conditional run's context columns.")
+    ] = None,
+    time: Time = None,
+    seed: Annotated[
+        int | None, Option(min=0, max=2**63 - 1, help="Draw the same rows every time.")
+    ] = None,
+    overwrite: Overwrite = False,
+    *,
+    form: "TableFormat",
+) -> str:
+    """Draw new rows from a run."""
+    from cnf.cli import commands
+
+    return commands.sample(run, n, context, form, out, t=time, seed=seed, overwrite=overwrite)
+
+
+@app.command()
+def plot(run: RunFolder) -> None:
+    """Draw a run's figures again, in its folder."""
+    with _plain_failures():
+        from cnf.runs.run import Run
+        from cnf.tasks.figures import draw_figures
+
+        for path in draw_figures(Run.open(run)):
+            print(f"Figure: {path}")
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of configs, for editors."""
+    from cnf.config.json_schema import config_schema
+
+    print(json.dumps(config_schema(), indent=2))
+
+
+@contextmanager
+def _plain_failures(*, notes: bool = True) -> Iterator[None]:
+    """Print warnings, and failures that are not our bugs, as one line each on standard error."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("always" if notes else "ignore", Notice)
+        warnings.showwarning = lambda message, *_, **__: print(f"Note: {message}", file=sys.stderr)
+        try:
+            yield
+        except KeyboardInterrupt as interrupt:
+            _fail(str(interrupt) or "Interrupted.", 130)
+        except (InputError, TrainingError) as error:
+            _fail(f"Error: {error}")
+        except BrokenPipeError:
+            raise  # the reader has seen enough, and typer leaves quietly
+        except OSError as error:
+            place = f" on {error.filename}" if error.filename else ""
+            _fail(f"Error: {error.strerror or error}{place}; check free space and permissions.")
+        except (MemoryError, RuntimeError) as error:
+            if _is_out_of_memory(error):
+                _fail("Error: out of memory; lower train.batch_size, model.hidden or the rows.")
+            from solvers import SolverError
+
+            if isinstance(error, SolverError):
+                _fail(f"Error: {error}")
+            raise
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    signs = ("can't allocate memory", "out of memory")  # torch's words on the CPU and on CUDA
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    print(message, file=sys.stderr)
+    raise typer.Exit(status)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for paths under an ASCII locale
+    # A scheduler's request to stop is then handled like Ctrl-C, so no partial file stays.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(arguments, prog_name="cnf")
+    finally:
+        signal.signal(signal.SIGTERM, previous)

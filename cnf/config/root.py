@@ -1,0 +1,224 @@
+"""The whole config, its sections for the solver, the trace and training, and `resolve`."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+import torch
+from pydantic import Field, field_validator, model_validator
+
+from cnf.config.data import DEFAULT_TOY_ROWS, DataConfig
+from cnf.config.model import ModelConfig
+from cnf.config.objectives import LikelihoodConfig, ObjectiveConfig
+from cnf.config.sections import OneOf, Section, chosen
+from cnf.config.types import Count, Fraction, Positive, Weight, Whole, choice, or_auto
+from cnf.errors import InputError, listing, quoted
+from cnf.flow.estimators import NOISES, Estimator, Hutchinson, HutchPlusPlus
+from solvers import Solver
+from solvers.methods import METHODS
+from solvers.methods.runge_kutta import TABLEAUS
+from solvers.options import ADJOINTS
+
+Defaults = Mapping[str, Any]
+"""Values for keys that the user may have left out, nested as the config's sections are."""
+
+_ESTIMATORS: dict[str, type[Estimator]] = {"hutchinson": Hutchinson, "hutchplusplus": HutchPlusPlus}
+_FIRST_AUTOMATIC_STEPS = 4
+
+
+class SolverConfig(Section):
+    shorthand = "method"
+
+    method: str = chosen(
+        f"{listing(f'`{name}`' for name in TABLEAUS)}, `torchdiffeq:NAME` or `scipy:NAME`. "
+        "With adaptive steps, the default is `tsit5`."
+    )
+    steps: Annotated[Count | Literal["auto"] | None, or_auto("a whole number above 0")] = chosen(
+        "Equal steps for each block; `auto` adds steps as needed. `null` takes adaptive ones, and "
+        "is the default if another key speaks of those."
+    )
+    rtol: Positive = Field(1e-5, description="The relative tolerance of adaptive steps.")
+    atol: Positive = Field(1e-5, description="The absolute tolerance of adaptive steps.")
+    max_steps: Count = Field(10_000, description="The most adaptive steps in a solve.")
+    max_step_size: Positive | None = Field(None, description="The longest adaptive step.")
+    adjoint: Annotated[str, choice(ADJOINTS)] = chosen(
+        "`direct` is fastest, and `backsolve` takes constant memory. The default is `checkpoint` "
+        "with adaptive steps, and `backsolve` with SciPy's methods."
+    )
+
+    @field_validator("method")
+    @classmethod
+    def _in_its_own_case(cls, method: str) -> str:
+        library, colon, name = method.strip().partition(":")
+        library = library.casefold()
+        return library + colon + (name if library == "scipy" else name.casefold())
+
+    def resolved(self) -> Self:
+        """Fill in the fastest way, which is fixed steps, unless a key speaks of adaptive ones."""
+        given, steps = self.model_fields_set, self.steps
+        adaptive = given & {"steps", "rtol", "atol", "max_step_size"} or self.adjoint == "backsolve"
+        method = self.method if "method" in given else "tsit5" if adaptive and not steps else "rk4"
+        if steps is None and method in TABLEAUS and not METHODS[method].adaptive:
+            steps = "auto"
+        # An adaptive solve's graph has no bound on its size, and SciPy's has no graph at all.
+        adjoint = "direct" if steps else "backsolve" if "scipy:" in method else "checkpoint"
+        return self.replace(method=method, steps=steps, adjoint=self.adjoint or adjoint)
+
+    def build(self) -> Solver:
+        steps = _FIRST_AUTOMATIC_STEPS if self.steps == "auto" else self.steps
+        try:
+            return Solver(steps=steps, **self.model_dump(exclude={"steps"}))
+        except ValueError as error:
+            raise InputError(f"In the config's solver section: {error}") from None
+
+
+class TraceConfig(Section):
+    shorthand = "kind"
+
+    kind: Annotated[str, choice(["exact", *_ESTIMATORS])] = Field(
+        "exact", description="How training steps get the divergence. Figures use the exact one."
+    )
+    probes: Count | None = chosen(
+        "Random vectors for each row: at least and by default 1, or 2 for `hutchplusplus`."
+    )
+    noise: Annotated[str, choice(NOISES)] | None = chosen(
+        "The probes' distribution; by default `rademacher`."
+    )
+
+    @model_validator(mode="after")
+    def _keys_of_the_kind(self) -> Self:
+        if self.kind == "exact":
+            if self.probes or self.noise:
+                raise ValueError("the exact trace has no probes; set trace.kind, or remove them.")
+        elif self.probes and self.probes < (fewest := _ESTIMATORS[self.kind].fewest_probes):
+            raise ValueError(f"{self.kind} needs at least {fewest} probes; raise trace.probes.")
+        return self
+
+    def resolved(self) -> Self:
+        if self.kind == "exact":
+            return self
+        probes = self.probes or _ESTIMATORS[self.kind].fewest_probes
+        return self.replace(probes=probes, noise=self.noise or "rademacher")
+
+    def build(self) -> Literal["exact"] | Estimator:
+        if self.kind == "exact":
+            return "exact"
+        return _ESTIMATORS[self.kind](**self.model_dump(exclude={"kind"}))
+
+
+class TrainConfig(Section):
+    steps: Count | None = chosen("Stop after this many steps. With `seconds`, it has no default.")
+    seconds: Positive | None = Field(
+        None, description="Stop after this much wall-clock time, compiling and validation included."
+    )
+    batch_size: Count = chosen("Rows or samples in a step, over all processes.")
+    optimizer: Annotated[str, choice(["adam", "soap"])] = chosen(
+        "Adam, or SOAP: Adam in each weight matrix's eigenbases."
+    )
+    learning_rate: Positive = chosen("The peak of a short rise and a cosine fall to zero.")
+    hold: Fraction = chosen("The fraction of the budget before the rate begins to fall.")
+    momentum: Fraction = chosen("The decay of the gradient's running mean.")
+    weight_decay: Weight = chosen(
+        "Each step shrinks the weight matrices by this times the learning rate."
+    )
+    average_share: Annotated[Positive, Field(le=1)] = chosen(
+        "The fraction of the steps so far that the moving average of the weights spans."
+    )
+    average_steps: Count = Field(
+        200, description="The most steps that the moving average of the weights spans."
+    )
+    validate_every: Count = Field(250, description="The most steps between two validations.")
+    patience: Count | None = chosen(
+        "After this many validations without a gain, anneal briefly and stop. "
+        "`null` uses the whole budget."
+    )
+    evaluation_samples: Annotated[Count, Field(ge=16)] = Field(
+        8192, description="Samples behind the errors that an equation's run reports."
+    )
+    compile: Annotated[bool | Literal["auto"], or_auto("true or false")] = Field(
+        "auto", description="Compile the field. `auto` does where the run is long enough to gain."
+    )
+    checkpoint_seconds: Positive = Field(10.0, description="Seconds between two checkpoints.")
+    tensorboard: bool = Field(
+        False, description="Also write the log as TensorBoard events, which needs that extra."
+    )
+
+
+class Config(Section):
+    """What a training is asked to do. The keys declared `chosen` get their values in `resolve`."""
+
+    data: DataConfig | None = Field(None, description="The rows to fit. An equation has none.")
+    model: ModelConfig = Field(ModelConfig(), description="The flow's shape.")
+    solver: SolverConfig = Field(
+        SolverConfig(),
+        description="The solver of training. Validation and saved runs use a converged one.",
+    )
+    trace: TraceConfig = Field(TraceConfig(), description="The trace of training.")
+    objective: OneOf[ObjectiveConfig] = Field(
+        LikelihoodConfig(), description="What training minimises."
+    )
+    train: TrainConfig = Field(TrainConfig(), description="The optimiser and its budget.")
+    seed: Annotated[Whole, Field(ge=0, lt=2**63)] = Field(
+        0, description="Fixes the split, the first weights, the batches and the probes."
+    )
+    device: str = Field(
+        "auto", description="`cpu`, `cuda`, `cuda:N`, or `auto`, which takes CUDA if there is any."
+    )
+    dtype: Annotated[str, choice(["float32", "float64"])] = Field(
+        "float32",
+        description="The precision of training. If float32 would blur a column, the saved flow is "
+        "float64.",
+    )
+
+    @field_validator("device")
+    @classmethod
+    def _device(cls, value: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", value.casefold()):
+            raise ValueError(f"{quoted(value)} is not a device; use auto, cpu, cuda or cuda:N.")
+        return value.casefold()
+
+    @model_validator(mode="after")
+    def _suits_the_objective(self) -> Self:
+        objective = f"the objective {self.objective.kind}"
+        if self.objective.uses_data:
+            if self.data is None:
+                raise ValueError(
+                    "there is no data to fit; add a line such as data: {path: table.csv}."
+                )
+        elif self.data is not None:
+            raise ValueError(f"{objective} uses no data; remove the data section.")
+        elif self.model.dim is None:
+            raise ValueError(f"{objective} needs a dimension; add model: {{dim: 2}}.")
+        elif self.model.transform.kind == "warp":
+            raise ValueError(f"{objective} has no data to warp; remove transform.kind.")
+        if self.trace.kind != "exact" and not self.objective.uses_trace:
+            raise ValueError(f"{objective} takes no trace estimator; remove the trace section.")
+        return self
+
+
+def resolve(config: Config, defaults: Defaults) -> Config:
+    """Return a config with every key that was left out filled in. The argument stays as it is.
+
+    `defaults` are those of the task. The rules that hold for every task are here.
+    """
+    resolved = config.with_defaults(defaults)
+    train, data = resolved.train, resolved.data
+    if config.train.steps is None:  # A budget in seconds displaces the task's in steps.
+        train = train.replace(steps=None if train.seconds else defaults["train"]["steps"])
+    if data is not None and data.toy is not None:
+        data = data.replace(rows=data.rows or DEFAULT_TOY_ROWS)
+    solver, trace = resolved.solver.resolved(), resolved.trace.resolved()
+    return resolved.replace(data=data, solver=solver, trace=trace, train=train)
+
+
+def find_device(name: str | torch.device) -> torch.device:
+    """Return the device that the key `device` names, if this machine has it."""
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise InputError(f"{name!r} is not a device; use auto, cpu, cuda or cuda:N.") from None
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"There is no device {name} on this machine; set device to cpu or auto.")
+    return device

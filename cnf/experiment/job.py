@@ -1,0 +1,108 @@
+"""Setting up a training from a config: new, or as a checkpoint left it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from cnf.config.root import Config
+from cnf.errors import InputError
+from cnf.experiment import resume
+from cnf.experiment.auto_compile import compiling_pays
+from cnf.flow.backends import builds_quickly
+from cnf.flow.model import CNF
+from cnf.objectives.distributed import ProcessGroup
+from cnf.runs.builder import SavedFlow, converged_solver, initial_flow
+from cnf.runs.checkpoints import State
+from cnf.runs.run import Run
+from cnf.tasks import TASKS
+from cnf.tasks.base import Task
+from cnf.training.distributed import from_leader
+from cnf.training.optimizers import OPTIMIZERS
+from cnf.training.schedule import Budget
+from cnf.training.trainer import Descent, Trainer
+from cnf.training.validation import Validator
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    """A task with its trainer. The trainer's flow shares its blocks with `saved`."""
+
+    task: Task
+    saved: SavedFlow
+    trainer: Trainer
+    fingerprint: resume.Fingerprint
+
+    def open_run(self, folder: Path) -> Run:
+        return Run.open(folder, self.task.config.device, base=self.saved.own_base)
+
+
+def prepare(
+    config: Config, budget: Budget, group: ProcessGroup, folder: Path, checkpoint: State | None
+) -> TrainingJob:
+    """Return the job that a config asks for, and refuse a checkpoint made with another."""
+    task = TASKS[config.objective.kind](config)
+    config, fingerprint = task.config, resume.fingerprint_of(task)
+    budget.steps, budget.seconds = config.train.steps, config.train.seconds
+    if change := resume.difference(from_leader(group, lambda: fingerprint), fingerprint):
+        raise InputError(f"Between process 0 and process {group.rank}, {change}; make them alike.")
+    if checkpoint is not None:
+        resume.refuse_to_resume(folder, resume.difference(checkpoint["recipe"], fingerprint))
+    saved = initial_flow(config, task.columns, task.transform, task.dtype)
+    flow = _training_flow(task, saved)
+
+    def compiles() -> bool:
+        if config.train.compile != "auto":
+            return config.train.compile
+        if checkpoint is not None:
+            return checkpoint["compile"]
+        return compiling_pays(config.train, flow, task.objective)
+
+    flow.compiled = from_leader(group, compiles)
+    task.config = config.replace(train=config.train.replace(compile=flow.compiled))
+    trainer = _trainer(task, flow, budget, group)
+    if checkpoint is not None:
+        before = checkpoint["trainer"]["log"][0]["validation_loss"]
+        now = trainer.evaluate(gap=False).loss
+        resume.refuse_to_resume(folder, resume.difference_in_loss(before, now))
+        trainer.load_state_dict(checkpoint["trainer"])
+    return TrainingJob(task, saved, trainer, fingerprint)
+
+
+def _training_flow(task: Task, saved: SavedFlow) -> CNF:
+    config = task.config
+    flow = CNF(
+        list(saved.weights.blocks),
+        len(task.columns.modelled),
+        base=saved.base(),
+        t1=config.model.t1,
+        solver=config.solver.build(),
+        trace=config.trace.build(),
+    ).to(config.device, getattr(torch, config.dtype))
+    task.prepare(flow)
+    return flow
+
+
+def _trainer(task: Task, flow: CNF, budget: Budget, group: ProcessGroup) -> Trainer:
+    config, train, objective = task.config, task.config.train, task.objective
+    generator = torch.Generator(config.device).manual_seed(config.seed)
+    optimizer = OPTIMIZERS[train.optimizer](
+        flow.parameters(), momentum=train.momentum, weight_decay=train.weight_decay
+    )
+    validator = Validator(
+        flow,
+        objective,
+        converged_solver(getattr(torch, config.dtype)),
+        fraction=train.average_share,
+        span=train.average_steps,
+        # Validation makes too few calls to repay a slow build.
+        compile=flow.compiled and builds_quickly(flow, objective.validation_jobs),
+    )
+    return Trainer(
+        Descent(flow, objective, optimizer, generator, group),
+        validator,
+        budget,
+        train,
+        add_solver_steps=config.solver.steps == "auto",
+        stalls_count_from=task.annealing,
+    )

@@ -1,0 +1,91 @@
+"""What a training writes: checkpoints and the log while it runs, and the run's files at its end."""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import safetensors.numpy
+import safetensors.torch
+
+from cnf.config.loading import dump_config
+from cnf.errors import notify
+from cnf.experiment.job import TrainingJob
+from cnf.runs import format as layout
+from cnf.runs import log
+from cnf.runs.writer import Destination
+from cnf.training.trainer import Status, Trainer
+
+
+class Checkpointer:
+    """Writes checkpoints and the log during training. A failed write warns and is retried."""
+
+    def __init__(self, destination: Destination, job: TrainingJob) -> None:
+        self._destination, self._config = destination, job.task.config.train
+        self._fingerprint, self.saved_step = job.fingerprint, job.trainer.step
+        self._due, self._logged, self._failing = 0.0, 0, False
+        self._events: log.Events | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._events is not None:
+            with suppress(OSError):
+                self._events.close()
+
+    def __call__(self, trainer: Trainer, *, now: bool) -> None:
+        if trainer.step == trainer.skipped_steps:
+            return  # Nothing has been learnt.
+        try:
+            if now or trainer.budget.elapsed >= self._due:
+                self._save(trainer)
+            # Until it has a checkpoint, a folder with a log in it would not be known as ours.
+            if self.saved_step and len(trainer.log) > self._logged:
+                self._log(trainer)
+        except OSError as error:
+            if not self._failing:
+                notify(
+                    f"Could not write to {self._destination.folder} ({error.strerror or error}); "
+                    f"until it can, --resume goes back to step {self.saved_step:,}."
+                )
+            self._failing = True
+
+    def _save(self, trainer: Trainer) -> None:
+        state = {"recipe": self._fingerprint, "compile": self._config.compile}
+        try:
+            self._destination.checkpoints.save(state | {"trainer": trainer.state_dict()})
+        finally:
+            self._due = trainer.budget.elapsed + self._config.checkpoint_seconds
+        self.saved_step, self._failing = trainer.step, False
+
+    def _log(self, trainer: Trainer) -> None:
+        self._logged = len(trainer.log)
+        self._destination.show_log(log.as_csv(trainer.log))
+        if self._config.tensorboard:
+            self._events = self._events or log.Events(self._destination.logs)
+            self._events.update(trainer.log)
+
+
+def write_run(staged: Path, job: TrainingJob, status: Status) -> None:
+    """Write a run that opens, into a scratch folder whose files then move up into its parent."""
+    task, saved, trainer = job.task, job.saved, job.trainer
+    layout.write_json(staged / layout.MANIFEST, saved.manifest.model_dump())
+    (staged / layout.CONFIG).write_text(dump_config(task.config, staged.parent), encoding="utf-8")
+    state = {key: value.cpu().contiguous() for key, value in saved.weights.state_dict().items()}
+    (staged / layout.WEIGHTS).write_bytes(safetensors.torch.save(state))
+    (staged / layout.DATA).write_bytes(safetensors.numpy.save(task.arrays))
+    (staged / layout.LOG).write_bytes(log.as_csv(trainer.log))
+    best = next(row for row in trainer.log if row["step"] == trainer.validator.best_step)
+    gap = best["solver_gap"]
+    metrics = {
+        "status": status,
+        "steps": trainer.step,
+        "best_step": trainer.validator.best_step,
+        "skipped_steps": trainer.skipped_steps,
+        "stalled": trainer.stalled,
+        "seconds": round(trainer.budget.elapsed, 3),
+        "solver_gap": gap if gap is not None and math.isfinite(gap) else None,
+        **task.facts,
+    }
+    layout.write_json(staged / layout.METRICS, metrics)

@@ -1,0 +1,256 @@
+"""`cnf.train`: from a config to a run folder."""
+
+import math
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cnf.calculus.tape import outside_inference_mode
+from cnf.config.loading import ConfigSource, load_config
+from cnf.config.root import Config
+from cnf.errors import InputError, TrainingError, notify
+from cnf.experiment.job import TrainingJob, prepare
+from cnf.experiment.resume import request_of
+from cnf.experiment.saving import Checkpointer, write_run
+from cnf.objectives.distributed import ProcessGroup
+from cnf.progress import progress_bar
+from cnf.runs import checkpoints, log
+from cnf.runs import format as layout
+from cnf.runs.run import Run
+from cnf.runs.writer import Destination
+from cnf.tasks.figures import draw_figures
+from cnf.training import distributed
+from cnf.training.schedule import Budget
+from cnf.training.signals import StopRequest
+from cnf.training.trainer import TOLERABLE_SOLVER_GAP, Status, Trainer
+
+_Parcel = tuple[Path, dict[str, Any], dict[str, bytes]]
+_NEEDED_TO_OPEN = (layout.MANIFEST, layout.WEIGHTS, layout.CONFIG, layout.METRICS, layout.LOG)
+
+
+def train(
+    config: ConfigSource,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    overwrite: bool = False,
+    resume: bool = False,
+) -> Run:
+    """Train the flow that a config describes, save it in `out`, and return the run.
+
+    After Ctrl-C, a checkpoint and the best weights so far are saved before the KeyboardInterrupt
+    goes on. Under `torchrun`, the processes share the training if all of them make the same call.
+
+    Args:
+        config: A YAML file, or a dict. A dict's `data.path` may be a data frame, an array or a
+            tensor, and it may hold functions and a base distribution in place of their names.
+        out: The run's folder; by default a fresh one under `runs/`.
+        overwrite: Replace the run in `out`, once the new one has finished.
+        resume: Continue from the last checkpoint, if there is one.
+
+    Raises:
+        InputError: If the config, its table or `out` cannot be used.
+        TrainingError: If training diverges. The best weights so far are saved.
+    """
+    name = None if isinstance(config, Mapping) else Path(str(config)).stem
+    return run_training(
+        load_config(config), out, name=name, overwrite=overwrite, resume=resume, may_go_alone=True
+    )
+
+
+def run_training(
+    config: Config,
+    out: str | os.PathLike[str] | None,
+    *,
+    name: str | None,
+    overwrite: bool,
+    resume: bool = False,
+    may_go_alone: bool = False,
+) -> Run:
+    """Train on a config that has been read. `name` is that of the folder if `out` gives none.
+
+    With `may_go_alone`, a process under `torchrun` shares the training only with those that ask
+    for the same one.
+    """
+    group, device = distributed.join(
+        config.device, request_of(config, out) if may_go_alone else None
+    )
+    budget, stop = Budget(config.train.steps, config.train.seconds), StopRequest()
+    config = config.replace(device=str(device))
+    name = name or (config.data and config.data.toy) or "run"
+    destination: Destination | None = None
+
+    def claim() -> tuple[Path, bytes | None]:
+        nonlocal destination
+        if config.train.tensorboard:
+            log.require_tensorboard()
+        destination = scope.enter_context(
+            Destination(out, name, overwrite=overwrite, resume=resume)
+        )
+        return destination.folder, destination.last_checkpoint() if resume else None
+
+    with outside_inference_mode(), torch.enable_grad(), ExitStack() as scope:
+        folder, saved = distributed.from_leader(group, claim)
+        job = prepare(config, budget, group, folder, checkpoints.decode(saved) if saved else None)
+        if destination is None:
+            return _follow(job, group, stop)
+        if resume:
+            print(f"resuming from step {job.trainer.step}", flush=True)
+        try:
+            return _lead(job, group, stop, destination)
+        except KeyboardInterrupt as interrupt:
+            stop.honour(interrupt)
+
+
+def _lead(
+    job: TrainingJob, group: ProcessGroup, stop: StopRequest, destination: Destination
+) -> Run:
+    """Train as the only process, or as the first, which does all the writing."""
+    trainer = job.trainer
+    checkpointer = Checkpointer(destination, job)
+    with stop:
+        with checkpointer, progress_bar("Training") as report:
+            status = trainer.fit(report, checkpointer, stop.poll)
+
+        def conclude() -> Run:
+            earlier = _already_saved(job, destination) if status == "finished" else None
+            if earlier is None:
+                return _conclude(job, status, stop, destination, checkpointer.saved_step)
+            notify(
+                f"The run in {destination.folder} had finished already; "
+                f"to train on, raise train.{_limit_reached(trainer)}."
+            )
+            return earlier
+
+        return _send_run(group, conclude)
+
+
+def _follow(job: TrainingJob, group: ProcessGroup, stop: StopRequest) -> Run:
+    """Train as one of the other processes, and get the run from the first."""
+    try:
+        with stop:
+            job.trainer.fit(lambda *_: None, lambda trainer, now: None, stop.poll)
+            return _receive_run(group, job.open_run)
+    except KeyboardInterrupt as interrupt:
+        stop.honour(interrupt)
+
+
+def _send_run(group: ProcessGroup, conclude: Callable[[], Run]) -> Run:
+    """Make the run, and give the other processes its files, since they may not see the folder."""
+    made: list[Run] = []
+
+    def pack() -> _Parcel | None:
+        made.append(run := conclude())
+        if group.size == 1:
+            return None
+        files = {name: (run.folder / name).read_bytes() for name in _NEEDED_TO_OPEN}
+        return run.folder, run.config, files
+
+    distributed.from_leader(group, pack)
+    return made[0]
+
+
+def _receive_run(group: ProcessGroup, open_run: Callable[[Path], Run]) -> Run:
+    """Open the run whose files `_send_run` gives."""
+    parcel: _Parcel = distributed.from_leader(group, lambda: (Path(), {}, {}))
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, content in parcel[2].items():
+            Path(scratch, name).write_bytes(content)
+        run = open_run(Path(scratch))
+    run.folder, run.config = parcel[:2]
+    return run
+
+
+def _already_saved(job: TrainingJob, destination: Destination) -> Run | None:
+    """Return the folder's run, if it is whole and this finished training has added no step."""
+    folder = destination.folder
+    if (
+        destination.holds_own_run and (folder / layout.TRAINING_FIGURE).exists()
+    ):  # the last file written
+        with suppress(InputError):  # A damaged run is written again.
+            run = job.open_run(folder)
+            if (run.metrics["status"], run.metrics["steps"]) == ("finished", job.trainer.step):
+                return run
+    return None
+
+
+def _limit_reached(trainer: Trainer) -> str:
+    if trainer.stalled:
+        return "patience"
+    return "steps" if trainer.step >= (trainer.budget.steps or math.inf) else "seconds"
+
+
+def _conclude(
+    job: TrainingJob, status: Status, stop: StopRequest, destination: Destination, saved_step: int
+) -> Run:
+    """Publish the run with its report and figures, and raise unless the training finished."""
+    trainer = job.trainer
+    again = f"; --resume goes on from step {saved_step:,}" if saved_step else ""
+    doomed = status == "diverged" and saved_step
+    if status != "finished" and trainer.validator.best_step == 0:
+        if doomed and not destination.holds_own_run:
+            destination.discard()
+        raise _failure(status, trainer, "nothing had been learnt, so no run was saved", again)
+    try:
+        folder = destination.publish(
+            lambda staged: write_run(staged, job, status), finished=status == "finished"
+        )
+    except OSError:
+        if saved_step:
+            notify(f"The run could not be saved{again}.")
+        raise
+    if doomed and not destination.holds_own_run:
+        destination.discard()  # so that --resume goes on with the run that stays
+    kept = f"the best weights so far are in {folder}"
+    if status == "finished" and stop:
+        raise _failure("interrupted", trainer, kept, again)
+    stop.release()
+    try:
+        # The report and the figures come from the very files that a user will load.
+        run = job.open_run(folder)
+        run.metrics |= job.task.report(run)
+        layout.write_json(folder / layout.METRICS, run.metrics)
+        if status == "finished":
+            if not job.task.config.train.tensorboard:
+                log.clear_events(folder)
+            _notify_of_doubts(trainer)
+            draw_figures(run)
+            return run
+    except KeyboardInterrupt:
+        raise _failure("interrupted", trainer, kept, again) from None
+    raise _failure(status, trainer, kept, again)
+
+
+def _failure(status: Status, trainer: Trainer, outcome: str, again: str) -> BaseException:
+    if status == "interrupted":
+        return KeyboardInterrupt(f"Interrupted at step {trainer.step:,}; {outcome}{again}.")
+    return TrainingError(
+        f"Training stopped at step {trainer.step:,} because {trainer.diagnosis} ({outcome}); "
+        "lower train.learning_rate, or allow more solver.steps or solver.max_steps."
+    )
+
+
+def _notify_of_doubts(trainer: Trainer) -> None:
+    best_step = trainer.validator.best_step
+    ends = (best_step, trainer.step)
+    gap = max(row["solver_gap"] or 0.0 for row in trainer.log if row["step"] in ends)
+    if gap > 2 * TOLERABLE_SOLVER_GAP * trainer.objective.loss_scale(trainer.validator.best_loss):
+        notify(
+            f"The training solver's loss is {gap:.2g} from the converged one, so the flow may have "
+            "learnt the solver's error; raise solver.steps, or tighten solver.rtol and solver.atol."
+        )
+    if trainer.skipped_steps:
+        notify(
+            f"{trainer.skipped_steps:,} of {trainer.step:,} steps were skipped for want of a "
+            "finite gradient; consider a lower train.learning_rate."
+        )
+    if best_step == 0:
+        notify(
+            "No step improved on the untrained flow, so that is what was saved; "
+            "unless the transform alone fits the data, train for longer or lower "
+            "train.learning_rate."
+        )

@@ -1,0 +1,207 @@
+"""A saved flow on tables, block by block. A row that the solver fails on costs only itself."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cnf.data.columns import Columns
+from cnf.data.table import BLOCK_ROWS, Table
+from cnf.errors import InputError, counted, listing, notify, quoted
+from cnf.flow.backends import Job, builds_quickly
+from cnf.flow.model import CNF
+from cnf.flow.results import Derivatives
+from cnf.progress import progress_bar
+from solvers import SolverError
+
+Solve = Callable[[Tensor, Tensor | None], Tensor]
+Result = TypeVar("Result", Tensor, Derivatives)
+
+_FAILURES_NAMED = 12
+# In rows times weights: the eager work that takes about as long as building the fused kernel.
+_COMPILE_FROM_WORK = 3e8
+_LEAST_WORK_A_ROW = 4000  # stepping costs this much however small the network is
+
+
+class TableEvaluator:
+    """A flow's densities, derivatives and samples for many rows. A row that fails gives NaN.
+
+    The `stream_` methods check their request at once, and solve each block as it is asked for.
+    The others take arrays of points and of encoded context.
+    """
+
+    def __init__(self, flow: CNF, columns: Columns) -> None:
+        self.flow, self.columns = flow, columns
+        weight = next(flow.parameters())
+        self.dtype, self.device = weight.dtype, weight.device
+
+    def stream_log_prob(self, table: Table, t: float | None = None) -> Iterator[Tensor]:
+        return self._stream(table, self.log_prob, t, derivatives=False)
+
+    def stream_derivatives(self, table: Table, t: float | None = None) -> Iterator[Derivatives]:
+        return self._stream(table, self.derivatives, t, derivatives=True)
+
+    def stream_samples(
+        self, n: int, table: Table | None, t: float | None, generator: torch.Generator | None
+    ) -> Iterator[Tensor]:
+        """Return `n` samples, or `n` for each row of a table of contexts."""
+        if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 1:
+            raise InputError(f"Cannot draw {quoted(n)} samples; ask for a whole number above 0.")
+        given = self.columns.context_names
+        if given and table is None:
+            raise InputError(
+                f"The run is conditional on {listing(map(quoted, given))}; "
+                "give a table of those columns as --context."
+            )
+        if table is not None and not given:
+            raise InputError("The run was trained without context columns; leave --context out.")
+        self._check_time(t)
+        total = int(n) * (1 if table is None else len(table))
+        encoded = None if table is None else self.columns.encode_context(table)
+        self.expect(total)
+
+        def draw(start: int) -> Tensor:
+            owners = np.arange(start, min(start + BLOCK_ROWS, total)) // n
+            context = None if encoded is None else encoded[owners]
+            return self.sample(len(owners), context, t, generator)
+
+        parts = map(draw, range(0, total, BLOCK_ROWS))
+        return _with_progress(parts, total, "the samples", lambda row: f"number {row + 1}")
+
+    def tensor(self, values: np.ndarray) -> Tensor:
+        return torch.tensor(values, dtype=self.dtype, device=self.device)
+
+    def expect(self, rows: int, *, derivatives: bool = False) -> None:
+        """Compile for a job that repays it. Only its size decides, so a result's digits repeat."""
+        weights = sum(weight.numel() for weight in self.flow.parameters())
+        channels = math.prod(self.flow.event_shape) + 2 if derivatives else 1
+        large = rows * max(weights, _LEAST_WORK_A_ROW) * channels >= _COMPILE_FROM_WORK
+        job = Job("jets" if derivatives else "log_prob")
+        self.flow.compiled = large and builds_quickly(self.flow, [job])
+
+    def log_prob(
+        self, points: np.ndarray, context: np.ndarray | None, t: float | None = None
+    ) -> Tensor:
+        def solve(x: Tensor, c: Tensor | None) -> Tensor:
+            return self.flow.log_prob(x, t=t, context=c)[:, None]
+
+        return self._over_rows(solve, 1, points, context)[:, 0]
+
+    def derivatives(
+        self, points: np.ndarray, context: np.ndarray | None, t: float | None = None
+    ) -> Derivatives:
+        def solve(x: Tensor, c: Tensor | None) -> Tensor:
+            d = self.flow.derivatives(x, t=t, context=c)
+            return torch.column_stack([d.log_prob, d.log_prob_laplacian, d.log_prob_dt, d.score])
+
+        packed = self._over_rows(solve, 3 + points.shape[1], points, context)
+        return Derivatives(
+            log_prob=packed[:, 0],
+            score=packed[:, 3:],
+            log_prob_laplacian=packed[:, 1],
+            log_prob_dt=packed[:, 2],
+        )
+
+    def sample(
+        self, n: int, context: np.ndarray | None, t: float | None, generator: torch.Generator | None
+    ) -> Tensor:
+        """Draw `n` points, each for its own row of `context`."""
+
+        def solve(z: Tensor, c: Tensor | None) -> Tensor:
+            return self.flow.from_base(z, t=t, context=c)
+
+        with torch.no_grad():
+            z = self.flow.base_samples(n, generator=generator)
+        return self._over_rows(solve, z.shape[1], z.cpu().numpy(), context)
+
+    def mean_log_prob(self, points: np.ndarray, context: np.ndarray | None) -> dict[str, Any]:
+        """Return `summarise` of the log-densities of held-out rows."""
+        self.expect(len(points))
+        blocks = (slice(start, start + BLOCK_ROWS) for start in range(0, len(points), BLOCK_ROWS))
+        parts = (self.log_prob(points[b], None if context is None else context[b]) for b in blocks)
+        return summarise(
+            _with_progress(parts, len(points), "the held-out rows", lambda row: f"number {row + 1}")
+        )
+
+    def _check_time(self, t: float | None) -> None:
+        if t is not None and not 0 <= t <= self.flow.t1:
+            raise InputError(
+                f"The run spans the times 0 to {self.flow.t1:g}, not {t:g}; choose one."
+            )
+
+    def _stream(
+        self, table: Table, solve: Callable[..., Result], t: float | None, *, derivatives: bool
+    ) -> Iterator[Result]:
+        self._check_time(t)
+        self.columns.check(table)
+        self.expect(len(table), derivatives=derivatives)
+        parts = (solve(points, context, t) for points, context in self.columns.parts(table))
+        return _with_progress(parts, len(table), table.source, table.row_name)
+
+    @torch.no_grad()
+    def _over_rows(
+        self, solve: Solve, width: int, points: np.ndarray, context: np.ndarray | None
+    ) -> Tensor:
+        results = torch.full((len(points), width), math.nan, dtype=self.dtype, device=self.device)
+        pending = np.split(np.arange(len(points)), range(BLOCK_ROWS, len(points), BLOCK_ROWS))
+        while pending:
+            rows = pending.pop()
+            given = None if context is None else self.tensor(context[rows])
+            try:
+                results[rows] = solve(self.tensor(points[rows]), given)
+            except SolverError as error:
+                pending += _smaller_groups(rows, error)
+        results[results.isnan().any(1)] = math.nan
+        return results
+
+
+def _smaller_groups(rows: np.ndarray, error: SolverError) -> list[np.ndarray]:
+    """Bisect a failed batch to find the rows that fail alone, since rows share their steps."""
+    if len(rows) == 1:
+        return []
+    named = np.isin(np.arange(len(rows)), list(error.samples))
+    if named.all() or not named.any():
+        return np.array_split(rows, 2)
+    return [rows[named], rows[~named]]
+
+
+def _with_progress(
+    parts: Iterable[Result], rows: int, source: str, row_name: Callable[[int], str]
+) -> Iterator[Result]:
+    """Pass results on under a progress bar, and at the end name the rows that have none."""
+    done, failures, named = 0, 0, list[str]()
+    with progress_bar("Solving") as report:
+        for part in parts:
+            values = part.log_prob if isinstance(part, Derivatives) else part
+            failed = values.isnan().reshape(len(values), -1).any(1).nonzero()[:, 0].tolist()
+            named += [row_name(done + row) for row in failed[: _FAILURES_NAMED - len(named)]]
+            done, failures = done + len(values), failures + len(failed)
+            report(done / rows, "")
+            yield part
+    if failures:
+        notify(
+            f"The solver could not finish {counted(failures, 'row')} of {source} "
+            f"({listing(named, _FAILURES_NAMED, failures)}), left without a result; look there for "
+            "values far outside the training data."
+        )
+
+
+def summarise(parts: Iterable[Tensor]) -> dict[str, Any]:
+    """Return the mean of the log-densities that are finite, with its standard error."""
+    rows, failed, mean, squares = 0, 0, 0.0, 0.0
+    for log_prob in parts:
+        finished = log_prob[log_prob.isfinite()].double()
+        failed += len(log_prob) - len(finished)
+        if count := len(finished):  # Chan's update of a mean and the squares about it
+            shift, rows = finished.mean() - mean, rows + count
+            mean += float(shift) * count / rows
+            squares += float(finished.var(correction=0) + shift**2 * (1 - count / rows)) * count
+    return {
+        "mean_log_prob": mean if rows else None,
+        "standard_error": math.sqrt(squares / (rows - 1) / rows) if rows > 1 else None,
+        "rows": rows,
+        "failed_rows": failed,
+    }

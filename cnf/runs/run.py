@@ -1,0 +1,210 @@
+"""`cnf.Run` and `cnf.load`: a saved run's flow, its records, and its density on tables."""
+
+import json
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import pandas as pd
+import torch
+import yaml
+from torch import Tensor
+from torch.distributions import Distribution
+
+from cnf.config.loading import anchor_paths
+from cnf.data.memory import require_memory
+from cnf.data.reading import read_table
+from cnf.errors import InputError, quoted
+from cnf.flow.model import CNF
+from cnf.flow.results import Derivatives
+from cnf.runs import format as layout
+from cnf.runs.builder import SavedFlow, read_flow
+from cnf.runs.evaluation import TableEvaluator, summarise
+from cnf.runs.summary import describe_run, held_out_result
+
+
+class Run:
+    """A trained flow with its records. `cnf.train` returns one, and `Run.open` reads one back.
+
+    A `table` is a path, a data frame, an array or a tensor. Its columns are matched by name, or by
+    position if it has no names. The methods compute in float64, in the table's own units.
+
+    Attributes:
+        folder: Where the run is saved.
+        flow: The flow in the table's units, with a converged solver and the exact trace.
+        config: The content of `config.yaml`, with every key filled in.
+        metrics: The content of `metrics.json`.
+        history: The content of `log.csv`: one row for each validation.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        saved: SavedFlow,
+        config: dict[str, Any],
+        metrics: dict[str, Any],
+        history: pd.DataFrame,
+    ) -> None:
+        self.folder, self.config, self.metrics, self.history = folder, config, metrics, history
+        self.flow: CNF = saved.flow()
+        self._saved, self._columns = saved, saved.manifest.columns
+
+    @classmethod
+    def open(
+        cls,
+        folder: str | os.PathLike[str],
+        device: str | torch.device = "cpu",
+        *,
+        base: Distribution | None = None,
+    ) -> Self:
+        """Read a run folder of this release or any earlier one. Nothing in it is executed.
+
+        Args:
+            folder: The folder that `cnf.train` wrote.
+            device: Where the flow is put: `cpu`, `cuda`, `cuda:N` or `auto`.
+            base: The user's own base distribution, for a run that starts from one.
+
+        Raises:
+            InputError: If the folder is no run, or a file of it is missing or damaged.
+        """
+        folder = Path(folder).expanduser()
+        saved = read_flow(folder, device, base)
+        with layout.reading(folder / layout.CONFIG) as path:
+            config = anchor_paths(dict(yaml.safe_load(path.read_bytes())), folder.resolve())
+        with layout.reading(folder / layout.METRICS) as path:
+            metrics = dict(json.loads(path.read_bytes()))
+        with layout.reading(folder / layout.LOG) as path:
+            history = pd.read_csv(path)
+        return cls(folder, saved, config, metrics, history)
+
+    @property
+    def columns(self) -> list[str]:
+        """The modelled columns, in the order of the flow's coordinates."""
+        return self._columns.names
+
+    @property
+    def context_columns(self) -> list[str]:
+        """The columns that the density is conditional on."""
+        return self._columns.context_names
+
+    def encode(self, table: Any) -> tuple[Tensor, Tensor | None]:
+        """Return `x` and `context` as `run.flow` takes them, in its dtype and on its device.
+
+        Args:
+            table: Rows with the run's columns and context columns.
+        """
+        table, columns = read_table(table), self._columns
+        points, context = columns.points(table), columns.encode_context(table)
+        tensor = TableEvaluator(self.flow, columns).tensor
+        return tensor(points), None if context is None else tensor(context)
+
+    def log_prob(self, table: Any, *, t: float | None = None) -> Tensor:
+        """Return each row's log-density: -inf outside the bounds, NaN if the solver fails.
+
+        Args:
+            table: Rows with the run's columns and context columns.
+            t: The flow's time; by default its end.
+        """
+        return torch.cat(list(self._evaluator.stream_log_prob(read_table(table), t)))
+
+    def derivatives(self, table: Any, *, t: float | None = None) -> Derivatives:
+        """Return each row's log-density with its derivatives, or NaN if the solver fails.
+
+        Args:
+            table: Rows with the run's columns and context columns.
+            t: The flow's time; by default its end.
+        """
+        parts = self._evaluator.stream_derivatives(read_table(table), t)
+        return Derivatives(*map(torch.cat, zip(*parts, strict=True)))
+
+    def evaluate(self, table: Any = None) -> dict[str, Any]:
+        """Return `mean_log_prob`, `standard_error` and `rows`, by default of the held-out rows.
+
+        Without a table, a run that solves an equation gives the errors of its solution instead.
+
+        Args:
+            table: Rows with the run's columns and context columns.
+        """
+        if table is None:
+            if result := held_out_result(self.metrics):
+                return result
+            raise InputError(f"{self.folder} has no held-out figure; give a table to evaluate.")
+        table, columns = read_table(table), self._columns
+        parts = self._evaluator.stream_log_prob(table)
+        for column, at in zip(
+            columns.modelled, columns.positions(table, self.columns), strict=True
+        ):
+            for part in () if column.lower is column.upper is None else table.parts():
+                if len(outside := column.outside(part.numbers(at))):
+                    raise InputError(
+                        f"{table.source}, {part.row_name(outside[0])}: {quoted(column.name)} is "
+                        f"outside {column.bounds}, where the density is zero and the mean would be "
+                        "-inf; correct or delete such rows."
+                    )
+        return summarise(parts)
+
+    def sample(
+        self,
+        n: int,
+        *,
+        t: float | None = None,
+        context: Any = None,
+        generator: torch.Generator | None = None,
+    ) -> pd.DataFrame:
+        """Draw new rows, as a data frame of the modelled columns.
+
+        Args:
+            n: How many; with a `context`, how many for each of its rows in turn.
+            t: The flow's time; by default its end.
+            context: A table with a conditional run's context columns.
+            generator: The source of randomness.
+        """
+        table = None if context is None else read_table(context)
+        parts = self._evaluator.stream_samples(n, table, t, generator)
+        rows = int(n) * (1 if table is None else len(table))
+        require_memory(16 * rows * len(self.columns), f"{rows:,} samples", "draw fewer at a time")
+        return pd.DataFrame(torch.cat(list(parts)).cpu().numpy(), columns=self.columns)
+
+    def __repr__(self) -> str:
+        given = f", context_columns={self.context_columns}" if self.context_columns else ""
+        return f"Run({str(self.folder)!r}, columns={self.columns}{given})"
+
+    def __str__(self) -> str:
+        return describe_run(self.folder, self._saved.manifest, self.metrics)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))  # what a notebook shows
+
+    @cached_property
+    def _evaluator(self) -> TableEvaluator:
+        return evaluator_of(self)
+
+
+def saved_flow(run: Run) -> SavedFlow:
+    """Return a run's manifest and saved weights, which changes to `run.flow` do not reach."""
+    return run._saved
+
+
+def evaluator_of(run: Run) -> TableEvaluator:
+    """Return a new evaluator of a run's saved weights, in float64."""
+    return TableEvaluator(run._saved.flow("float64"), run._columns)
+
+
+def load(
+    folder: str | os.PathLike[str],
+    device: str | torch.device = "cpu",
+    *,
+    base: Distribution | None = None,
+) -> CNF:
+    """Return a run's flow, in the table's units, with a converged solver and the exact trace.
+
+    Args:
+        folder: The folder that `cnf.train` wrote.
+        device: Where the flow is put: `cpu`, `cuda`, `cuda:N` or `auto`.
+        base: The user's own base distribution, for a run that starts from one.
+
+    Raises:
+        InputError: If the folder is no run, or its manifest or weights are missing or damaged.
+    """
+    return read_flow(folder, device, base).flow()

@@ -1,0 +1,79 @@
+"""A run's metrics in words."""
+
+from pathlib import Path
+from typing import Any
+
+from cnf.errors import counted, listing
+from cnf.runs.format import Manifest
+
+# The label and the format of a solution's entries. Any other entry is shown under its key.
+_LINES = {
+    "mean_square_residual": ("Mean square residual", ".2e"),
+    "kl": ("KL(exact || flow)", ".2e"),
+    "energy": ("Energy", ".6f"),
+    "exact_energy": ("Exact energy", ".6f"),
+    "energy_variance": ("Variance of the local energy", ".2e"),
+    "log_z": ("log Z", ".4f"),
+    "exact_log_z": ("Exact log Z", ".4f"),
+    "effective_sample_size": ("Effective sample size", ",.0f"),
+    "samples": ("Samples", ","),
+    "mode_shares": ("Samples by mode", ".1%"),
+}
+
+
+def held_out_result(metrics: dict[str, Any]) -> dict[str, Any] | None:
+    """Return what stands for a run: its solution's errors, or its held-out log-density."""
+    if metrics.get("solution"):
+        return dict(metrics["solution"])
+    noise = {"dequantized": metrics["dequantized"]} if metrics.get("dequantized") else {}
+    for split in ("test", "validation"):
+        if metrics.get(split):
+            return {**metrics[split], "split": split, **noise}
+    return None
+
+
+def describe_result(result: dict[str, Any]) -> str:
+    if "mean_log_prob" not in result:
+        return _describe_solution(result)
+    if result["mean_log_prob"] is None:
+        return "No row has a result."
+    kind = ["dequantised" if result.get("dequantized") else "", result.get("split"), "row"]
+    rows = counted(result["rows"], " ".join(filter(None, kind)))
+    error = "" if result["standard_error"] is None else f" +/- {result['standard_error']:.4f}"
+    text = f"Mean log-density over {rows}: {result['mean_log_prob']:.4f}{error}"
+    if result.get("gaussian_mean_log_prob") is not None:
+        text += f" (a full-covariance Gaussian: {result['gaussian_mean_log_prob']:.4f})"
+    return text
+
+
+def describe_training(metrics: dict[str, Any]) -> list[str]:
+    effort = (
+        f"Trained for {counted(metrics['steps'], 'step')} in {metrics['seconds']:.0f} s, "
+        f"and kept the weights of step {metrics['best_step']:,}."
+    )
+    result = held_out_result(metrics)
+    return [effort] if result is None else [effort, describe_result(result)]
+
+
+def describe_run(folder: Path, manifest: Manifest, metrics: dict[str, Any]) -> str:
+    columns, model = manifest.columns, manifest.model
+    given = f", given {listing(columns.context_names)}" if columns.context else ""
+    lines = [
+        f"Run: {folder}",
+        f"Density of {listing(columns.names)}{given}",
+        f"Field: {counted(model.blocks, 'block')} {model.field.describe(model)}, "
+        f"in {manifest.dtype}",
+    ]
+    return "\n".join(lines + describe_training(metrics))
+
+
+def _describe_solution(solution: dict[str, Any]) -> str:
+    lines = []
+    for key in _LINES | solution:
+        if key in solution and not key.endswith("_error"):
+            label, form = _LINES.get(key, (key.replace("_", " ").capitalize(), ".4g"))
+            values = solution[key] if isinstance(solution[key], list) else [solution[key]]
+            shown = ", ".join("not finite" if u is None else format(u, form) for u in values)
+            error = solution.get(f"{key}_standard_error")
+            lines.append(f"{label}: {shown}" + ("" if error is None else f" +/- {error:.1e}"))
+    return "\n".join(lines)

@@ -1,0 +1,179 @@
+"""What the tasks without data share: coordinates, defaults, and trying the user's functions."""
+
+import copy
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from cnf.calculus.directions import UNDEFINED_DERIVATIVE
+from cnf.config.limits import require_room_to_train
+from cnf.config.references import blaming
+from cnf.config.root import Config, resolve
+from cnf.data.columns import Columns, ModelledColumn
+from cnf.errors import InputError, quoted, suggestion
+from cnf.flow.model import CNF
+from cnf.flow.transforms import ColumnTransform
+from cnf.objectives.base import Equation, EquationObjective
+from cnf.plots import overview
+from cnf.problems.densities import Estimate
+from cnf.runs.format import Architecture
+from cnf.runs.run import Run, saved_flow
+from cnf.tasks.base import Task
+
+_Equation = TypeVar("_Equation", bound=Equation)
+
+_TRIAL_POINTS = 67  # Unlike any dimension of interest, so that swapped axes show.
+
+
+class TrialCall(NamedTuple):
+    """A call of one of the objective's functions, with the shapes that its result may have."""
+
+    key: str
+    function: Callable
+    arguments: list[Tensor]
+    shapes: list[tuple[int, ...]]
+
+
+class EquationTask(Task, Generic[_Equation]):
+    """Trains a flow on an `Equation`. A subclass builds that, and measures its solution."""
+
+    def __init__(self, config: Config) -> None:
+        dim = config.model.dim
+        assert dim is not None
+        self.config = config = self.resolve(config)
+        require_room_to_train(config)
+        self.dtype, self.facts, self.arrays = config.dtype, {"solution": None}, {}
+        self.columns = _coordinates(config, dim)
+        options = Architecture.of(config.model, dim).transform_options(self.columns)
+        self.transform = ColumnTransform(dim, **options).double()
+        self.transform.lower, self.transform.upper = (
+            torch.tensor(options[end], dtype=torch.float64) for end in ("lower", "upper")
+        )
+        try:
+            self.equation = self.build(config.objective, dim)
+        except InputError:
+            raise
+        except (TypeError, ValueError) as error:
+            raise InputError(f"In the config's objective section: {error}") from None
+        batch_size = max(config.train.batch_size, 2)
+        self.objective = EquationObjective(self.equation, batch_size, config.seed, self.annealing)
+
+    @classmethod
+    def resolve(cls, config: Config) -> Config:
+        """Return the config with an equation's defaults."""
+        model = {"hidden": [32, 32], "activation": "silu", "time_degree": 4, "affine": True}
+        train = {
+            "steps": 2000,
+            "batch_size": 256,
+            "optimizer": "soap",
+            "learning_rate": 0.02,
+            "hold": 0.0,
+            "momentum": 0.9,
+            "weight_decay": 0.0,
+            "average_share": 0.05,
+            "patience": None,
+        }
+        transform = {"kind": "standardize"}
+        return resolve(config, {"model": model | {"transform": transform}, "train": train})
+
+    @abstractmethod
+    def build(self, keys: Any, dim: int) -> _Equation:
+        """Return the equation that `keys`, the config's objective section, describes."""
+
+    def trial_calls(self, t: Tensor, x: Tensor) -> Iterator[TrialCall]:
+        """Yield a call of each function that the user may have written, at times and points."""
+        yield from ()
+
+    @abstractmethod
+    def measure(self, flow: CNF, n: int) -> dict[str, Any]:
+        """Return the solution's errors on about n fresh samples, for `metrics.json`.
+
+        Only this may consult a built-in problem's answer.
+        """
+
+    def prepare(self, flow: CNF) -> None:
+        """Start from the identity, and try the user's functions out on its samples."""
+        self.start_at_rest(flow)
+        like = next(flow.parameters())
+        if self.transform.bounded:
+            flow.transform = copy.deepcopy(self.transform).to(like)
+        generator = torch.Generator(like.device).manual_seed(self.config.seed)
+        n = _TRIAL_POINTS + (flow.event_shape == (_TRIAL_POINTS,))
+        with blaming("model.base could not be sampled"):
+            x = flow.sample(n, t=0.0, generator=generator)
+        t = like.new_empty(n, 1).uniform_(0, flow.t1, generator=generator)
+        for call in self.trial_calls(t, x):
+            _try_out(call, x)
+        with blaming("The objective could not be computed"):
+            loss = self.objective.loss(flow, generator, 1.0)
+            gradients = torch.autograd.grad(loss, list(flow.parameters()))
+        if not all(value.isfinite().all() for value in (loss, *gradients)):
+            raise InputError(f"The objective's derivatives are not finite; {UNDEFINED_DERIVATIVE}.")
+
+    @torch.no_grad()
+    def report(self, run: Run) -> dict[str, Any]:
+        flow = saved_flow(run).flow()
+        flow.transform = flow.transform if self.transform.bounded else None
+        return {"solution": self.measure(flow, self.config.train.evaluation_samples)}
+
+    @classmethod
+    def figure(cls, run: Run, flow: CNF) -> Figure:
+        return overview.evolution(flow, [flow.t1], run.columns)
+
+    def fresh_generator(self, flow: CNF) -> torch.Generator:
+        """Return a seeded stream unlike the one that training drew from."""
+        device = next(flow.parameters()).device
+        return torch.Generator(device).manual_seed(self.config.seed ^ 0x9E3779B9)
+
+
+def with_error(name: str, estimate: Estimate) -> dict[str, Any]:
+    """Return an estimate and its standard error as entries of `metrics.json`."""
+    return {name: finite(estimate.mean), f"{name}_standard_error": finite(estimate.standard_error)}
+
+
+def finite(value: float | Tensor) -> float | None:
+    """Return a number as JSON can hold it."""
+    return float(value) if math.isfinite(value) else None
+
+
+def _try_out(call: TrialCall, x: Tensor) -> None:
+    """Call a function at the points x before training does, and name what is wrong with it."""
+    key, shapes = f"objective.{call.key}", call.shapes
+    with blaming(f"{key} failed on points of shape {tuple(x.shape)}"):
+        result = call.function(*(argument.clone() for argument in call.arguments))
+    if not isinstance(result, Tensor) or tuple(result.shape) not in shapes:
+        got = (
+            f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
+        )
+        raise InputError(
+            f"{key} returned {got} for points of shape {tuple(x.shape)}; "
+            f"make it return a tensor of shape {shapes[0]}."
+        )
+    if result.dtype != x.dtype:
+        raise InputError(f"{key} returned {result.dtype} for {x.dtype} points; end it with .to(x).")
+    if not result.isfinite().all():
+        rows = result.isfinite().logical_not().nonzero()
+        point = x[rows[0, 0] if result.shape[:1] == x.shape[:1] else 0]
+        raise InputError(
+            f"{key} is NaN or infinite at x = {quoted([round(u, 4) for u in point.tolist()])}; "
+            "make it finite everywhere, or bound the coordinates in model.transform."
+        )
+
+
+def _coordinates(config: Config, dim: int) -> Columns:
+    names, bounds = [f"x{index + 1}" for index in range(dim)], config.model.transform.bounds
+    for name in bounds.keys() - names:
+        raise InputError(
+            f"model.transform names {quoted(name)}, no coordinate; {suggestion(name, names)}"
+        )
+    ends = [bounds.get(name, (None, None)) for name in names]
+    modelled = [
+        ModelledColumn(name=name, lower=lower, upper=upper)
+        for name, (lower, upper) in zip(names, ends, strict=True)
+    ]
+    return Columns(source=names, modelled=modelled)

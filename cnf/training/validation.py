@@ -1,0 +1,101 @@
+"""Validation of the averaged weights under a converged solver, and the best weights so far."""
+
+import copy
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cnf._torch_compat import foreach_lerp_
+from cnf.flow.model import CNF
+from cnf.objectives.base import Objective
+from solvers import Solver, SolverError
+
+
+class Validation(NamedTuple):
+    """The loss under the converged solver, and how far the training solver's is from it."""
+
+    loss: float
+    standard_error: float
+    solver_gap: float | None
+
+
+class Validator:
+    """Validates an exponential moving average of a flow's weights, and keeps the best one."""
+
+    def __init__(
+        self,
+        flow: CNF,
+        objective: Objective,
+        converged: Solver,
+        *,
+        fraction: float,
+        span: int,
+        compile: bool,
+    ) -> None:
+        self._objective, self._converged = objective, converged
+        self._fraction, self._span = fraction, span
+        self._trained = flow
+        self._average = copy.deepcopy(flow, {id(flow.base): flow.base}).requires_grad_(False)
+        self._average.compiled = compile
+        self._averages: list[Tensor] = list(self._average.parameters())
+        self._newest: list[Tensor] = list(flow.parameters())
+        self.best_loss, self.best_step = math.inf, 0
+        self._least_loss, self._least_error = math.inf, 0.0
+        self._best_state = self._snapshot()
+
+    @torch.no_grad()
+    def update_average(self, step: int) -> None:
+        """Fold in the newest weights. The average spans a fraction of the steps so far."""
+        span = min(1 + step * self._fraction, self._span)
+        foreach_lerp_(self._averages, self._newest, 1 / span)
+
+    def evaluate(self, *, gap: bool) -> Validation:
+        """Return the averaged weights' loss, and with `gap` the training solver's error in it."""
+        losses = self._losses(self._converged)
+        loss, error = float(losses.mean()), float(losses.std(correction=0)) / len(losses) ** 0.5
+        return Validation(loss, error, self.solver_gap(loss) if gap else None)
+
+    def solver_gap(self, converged: float) -> float | None:
+        """Return the training solver's distance from a converged loss, if there is one."""
+        if not math.isfinite(converged):
+            return None
+        gap = abs(float(self._losses(self._trained.solver).mean()) - converged)
+        return gap if math.isfinite(gap) else math.inf
+
+    def keep_if_best(self, step: int, result: Validation) -> None:
+        if not math.isfinite(result.loss):
+            return
+        if result.loss < self._least_loss + self._objective.margin * self._least_error:
+            self._best_state = self._snapshot()
+            self.best_loss, self.best_step = result.loss, step
+        if result.loss < self._least_loss:
+            self._least_loss, self._least_error = result.loss, result.standard_error
+
+    def restore_best(self) -> None:
+        for flow in (self._trained, self._average):
+            flow.load_state_dict(self._best_state)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "average": self._average.state_dict(),
+            "best": self._best_state,
+            "records": [self.best_loss, self.best_step, self._least_loss, self._least_error],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._average.load_state_dict(state["average"])
+        self._best_state = state["best"]
+        self.best_loss, self.best_step, self._least_loss, self._least_error = state["records"]
+
+    @torch.no_grad()
+    def _losses(self, solver: Solver) -> Tensor:
+        self._average.solver = solver
+        try:
+            return self._objective.validation_losses(self._average).cpu().double()
+        except SolverError:
+            return torch.tensor([math.nan])
+
+    def _snapshot(self) -> dict[str, Tensor]:
+        return copy.deepcopy(self._average.state_dict())
