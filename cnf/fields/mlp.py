@@ -8,14 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cnf.checks import positive_number, whole_number
-from cnf.fields.activations import ACTIVATIONS
+from cnf.fields.activations import ACTIVATIONS, series_of
 from cnf.fields.base import Block
 from cnf.fields.mlp_closed_form import (
     AffineTerm,
     Perceptron,
     bind_layers,
     chebyshev,
-    is_perceptron,
     shifts_and_gates,
 )
 
@@ -134,10 +133,12 @@ class MLP(nn.Module):
 
     def _bind_route(self, event: tuple[int, ...], *, divergence: bool) -> Block | None:
         """Bind the closed form, unless a layer has been replaced by one that it does not know."""
-        layers = [each for layer in self.layers for each in (layer, self.activation)][:-1]
-        extras = [layer for layer in (self.conditioning, self.affine) if layer is not None]
-        if hasattr(self, "divergence") or not is_perceptron([*layers, *extras], event):
+        linears = [*self.layers, self.conditioning, self.affine]
+        known = all(layer is None or type(layer) is nn.Linear for layer in linears)
+        known = known and series_of(self.activation) is not None
+        if not known or len(event) != 1 or hasattr(self, "divergence"):
             return None
+        layers = [each for layer in self.layers for each in (layer, self.activation)][:-1]
         dim, degree = event[0], self.time_degree
         activations, weights, width = bind_layers(layers, dim, divergence=divergence)
         if self.conditioning is not None and degree:

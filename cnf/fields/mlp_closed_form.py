@@ -127,16 +127,12 @@ def sequential_block(
 ) -> Block | None:
     """Bind a network of plain linear layers and known activations, and no other."""
     layers = list(_flattened(network))
-    if hasattr(network, "divergence") or not is_perceptron(layers, event):
+    others = [layer for layer in layers if type(layer) is not nn.Linear]
+    known = len(others) < len(layers) and all(map(series_of, others))
+    if not known or len(event) != 1 or hasattr(network, "divergence"):
         return None
     activations, weights, width = bind_layers(layers, event[0], divergence=divergence)
     return Block(Perceptron(activations), weights, width, compilable=True)
-
-
-def is_perceptron(layers: Sequence[nn.Module], event: tuple[int, ...]) -> bool:
-    """Say whether the layers are exactly of the known types, and act on whole events."""
-    others = [layer for layer in layers if type(layer) is not nn.Linear]
-    return len(event) == 1 and len(others) < len(layers) and all(map(series_of, others))
 
 
 def bind_layers(

@@ -38,6 +38,7 @@ from cnf.flow.dynamics import (
     Position,
     ScoreTransport,
     TransportState,
+    jet_of,
     scaled,
     unscaled,
 )
@@ -103,15 +104,13 @@ class BoundFlow:
 
         Only the axes can give the `rate` in time. A frame of first order gives `second` no rows.
         """
-        query, unit = self.query, not self.query.rows
-        if unit:
-            self.query = replace(query, rows=(axes(query.x),))
-        count = len(self.query.rows[0])
+        query = self.query
+        count = len(query.rows[0]) if query.rows else query.x.shape[1]
         # When even one sample is too large, its directions are taken a few at a time.
         step = count if frame.curvature == "pairs" else min(count, self._how_many_fit(frame.order))
         try:
             log_prob, *rows = self._run(
-                self._jets, frame, unit, rate, step, rows=1 + step + frame.rows(step)
+                self._jets, frame, rate, step, rows=1 + step + frame.rows(step)
             )
         except NonFiniteError as error:
             if self.faults:
@@ -173,11 +172,12 @@ class BoundFlow:
         penalties = [_masked(-integral, outside, 0.0) for integral in integrals]
         return _in_data_space(log_prob, log_det, outside), *penalties
 
-    def _jets(self, chunk: Query, frame: Frame, unit: bool, rate: bool, step: int) -> Parts:
+    def _jets(self, chunk: Query, frame: Frame, rate: bool, step: int) -> Parts:
         """Return log p, its rows of derivatives and any rate. One solve takes `step` directions."""
-        count = len(chunk.rows[0])
-        y, log_det, outside = self._to_flow(_jet(chunk.x, chunk.rows, frame))
-        y, rescale = as_jet(y, frame, count), not unit or self.space is not None
+        rows = chunk.rows or (axes(chunk.x),)
+        count, rescale = len(rows[0]), bool(chunk.rows) or self.space is not None
+        y, log_det, outside = self._to_flow(jet_of(chunk.x, rows, frame))
+        y = as_jet(y, frame, count)
         solved = [self._flow_jet(chunk, piece, rescale) for piece in split_directions(y, step)]
         in_flow = join_directions([piece for piece, _ in solved])
         log_prob = as_jet(_in_data_space(in_flow, log_det, outside), frame, count)
@@ -201,9 +201,9 @@ class BoundFlow:
         dynamics = DensityJets(Frame(y.frame.curvature))
         end = self.integrator.carry(dynamics, start, chunk, to_base=True, scales=scales)
         assert end.change is not None
-        z = _jet(end.z, scaled(end.z_rows, scales), y.frame)
+        z = jet_of(end.z, scaled(end.z_rows, scales), y.frame)
         change_rows = tuple(row.squeeze(-1) for row in scaled(end.change_rows, scales))
-        change = _jet(end.change, change_rows, y.frame)
+        change = jet_of(end.change, change_rows, y.frame)
         log_prob = add(base_log_prob(self.base, z, chunk.event), change)
         assert isinstance(log_prob, Jet)
         return log_prob, end.z
@@ -340,10 +340,6 @@ class BoundFlow:
         if message not in self.flow._warned:
             self.flow._warned.add(message)
             warnings.warn(message, stacklevel=2)
-
-
-def _jet(value: Value, rows: Parts, frame: Frame) -> Jet:
-    return Jet(value, rows[0], rows[1] if len(rows) == 2 else None, frame)
 
 
 def _in_data_space(log_prob: Value, log_det: Value | None, outside: Tensor | None) -> Value:

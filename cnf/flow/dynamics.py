@@ -110,10 +110,9 @@ class DensityJets:
     def __call__(
         self, route: Route, t: Tensor, state: DensityState, inputs: Inputs
     ) -> DensityState:
-        rows = scaled(state.z_rows, inputs.scales)
-        z = Jet(state.z, rows[0], rows[1] if len(rows) == 2 else None, self.frame)
+        z = jet_of(state.z, scaled(state.z_rows, inputs.scales), self.frame)
         jets = route.with_divergence(t, z, inputs.weights, inputs.context)
-        velocity, divergence = [as_jet(jet, self.frame, rows[0].shape[0]) for jet in jets]
+        velocity, divergence = [as_jet(jet, self.frame, z.first.shape[0]) for jet in jets]
         return DensityState(
             velocity.value,
             unscaled(velocity.rows(), inputs.scales),
@@ -161,6 +160,11 @@ class HessianTransport:
         turned = _products(state.hessian, velocity.first)
         bend = turned + turned.transpose(0, 1) + symmetric(pairs, dim)
         return TransportState(velocity.value, -divergence.value, -gradient.T, -bend.transpose(1, 2))
+
+
+def jet_of(value: Tensor, rows: Parts, frame: Frame) -> Jet:
+    """Return the jet with these first and any second derivatives."""
+    return Jet(value, rows[0], rows[1] if len(rows) == 2 else None, frame)
 
 
 def scaled(rows: Sequence[Tensor], scales: Parts) -> Parts:

@@ -103,6 +103,15 @@ def test_a_changed_layer_leaves_the_closed_form(change):
     assert_matches_oracle(cnf.CNF(network, 2, solver=FIXED), lambda t, z: network(z), points(3, 2))
 
 
+@pytest.mark.parametrize("name", ["activation", "layers.1"])
+def test_an_mlp_with_a_layer_of_the_other_kind_leaves_the_closed_form(name):
+    field, (owner, _, attribute) = mlp(2, (4, 4)), name.rpartition(".")
+    layer = nn.Linear(4, 4).double() if name == "activation" else nn.Tanh()
+    setattr(field.get_submodule(owner), attribute, layer)
+    assert not has_closed_form(field, (2,))
+    assert_matches_oracle(cnf.CNF(field, 2, solver=FIXED), field, points(3, 2))
+
+
 def test_a_hook_added_later_is_seen():
     field, x = mlp(2), points(3, 2)
     flow = cnf.CNF(field, 2, solver=FIXED)
