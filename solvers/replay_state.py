@@ -66,6 +66,12 @@ class RandomState:
         if device.type not in ("cpu", "meta") and not is_capturing(device):
             self._on_device = torch.get_device_module(device).get_rng_state(device)
 
+    def has_advanced(self) -> bool:
+        """Whether any random number has been drawn since."""
+        now = RandomState(self._device)
+        pairs = [(self._on_host, now._on_host), (self._on_device, now._on_device)]
+        return any(a is not None and b is not None and not a.equal(b) for a, b in pairs)
+
     def restore(self) -> None:
         torch.set_rng_state(self._on_host)
         if self._on_device is not None:

@@ -32,8 +32,11 @@ from cnf.calculus.soundness import (
 )
 from cnf.calculus.tape import Tape, graph_nodes
 from cnf.fields.base import Faults
+from solvers.replay_state import RandomState
 
 _Result = TypeVar("_Result")
+
+_REPEATS = 16  # For a field that draws random numbers: two dropout masks often agree by chance.
 
 
 def audit(
@@ -60,10 +63,13 @@ def audit(
         with decomposed(), Widest(watched) as widest, Cuts() as cuts, Switches(watched) as switches:
             result = at_times[0](watched)
         refuse_unsound_graph([result], watched)
-        if len(z) and can_read(result):
+        for _ in range(_REPEATS if len(z) and can_read(result) else 0):
+            random_state = RandomState(z.device)
             with decomposed():
                 again = at_times[0](torch.cat([watched[:1], 1 - watched[1:] / 2]))
             _require_same(result[0].detach(), again[0].detach())
+            if not random_state.has_advanced():
+                break
         functions = custom_functions(result, watched)
         suspect = cuts.found or scripted or bool(functions)
         cut = suspect and any(is_cut(at_time, z) for at_time in at_times)

@@ -208,6 +208,14 @@ def test_chance_and_neighbours_are_refused(field, message):
             method(points(3, 2))
 
 
+def test_dropout_is_refused_even_when_two_of_its_masks_agree():
+    flow = cnf.CNF(lambda t, z: F.dropout(z), 1, solver=FIXED)
+    for seed in range(20):
+        torch.manual_seed(seed)
+        with pytest.raises(ValueError, match="dropout"):
+            flow.from_base(points(3, 1))
+
+
 def test_dropout_and_batch_norm_work_in_eval_mode():
     field, x = (
         around(nn.Sequential(nn.BatchNorm1d(6), nn.Dropout(), nn.Tanh())).eval(),
