@@ -239,7 +239,7 @@ def _divergence(slopes: list[Value], weights: PerceptronWeights) -> Value:
     return total(multiply(slopes[-2], total(multiply(below, above), -2)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # torch 2.6's compiler hashes it before it has its fields
 class _Conditioned:
     """The series of g(u * gate + shift). Scaling it spares the jet's far larger rows."""
 

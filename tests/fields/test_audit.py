@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.jit._script import script  # torch 2.16 has dropped the public name
 from torch.nn import functional as F
 
 import cnf
@@ -176,8 +177,7 @@ class Small(nn.Module):
 def test_a_freshly_scripted_field_has_checkpointed_gradients(method):
     field, x = Small(), points(3, 2)
     found, expected = (
-        getattr(cnf.CNF(each, 2, solver=FIXED), method)(x).sum()
-        for each in (torch.jit.script(field), field)
+        getattr(cnf.CNF(each, 2, solver=FIXED), method)(x).sum() for each in (script(field), field)
     )
     assert_same_gradients(found, expected, list(field.parameters()))
 

@@ -3,6 +3,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.jit._script import script  # torch 2.16 has dropped the public name
 from torch.nn import functional as F
 
 import cnf
@@ -227,7 +228,7 @@ def test_dropout_and_batch_norm_work_in_eval_mode():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_layer_norm_that_cannot_be_spelt_out_is_refused():
-    flow = cnf.CNF(torch.jit.script(around(nn.LayerNorm(6))), 2, solver=FIXED)
+    flow = cnf.CNF(script(around(nn.LayerNorm(6))), 2, solver=FIXED)
     with pytest.raises(ValueError, match="NativeLayerNorm"):
         flow.derivatives(points(3, 2))
 
