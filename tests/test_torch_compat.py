@@ -99,6 +99,8 @@ def test_a_torch_that_renames_relu_is_refused(first_use, monkeypatch):
     network = nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 2))
     with pytest.raises(RuntimeError, match="cannot recognise ReLU as a kink"):
         cnf.CNF(lambda t, z: network(z), 2).score(torch.ones(3, 2))
+    with pytest.raises(RuntimeError, match="cannot recognise ReLU as a kink"):
+        cnf.JacobianOperator(network, torch.ones(2))
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from cnf.calculus.jet import Frame, Jet, Value, plain
 from cnf.calculus.propagation import propagate
 from cnf.calculus.tape import value_and_pullback
 from cnf.flow.distribution_utils import all_of_sample, tensors_in
+from solvers.trusted import detach
 
 
 def check_base(base: Distribution | None, event: tuple[int, ...]) -> None:
@@ -33,7 +34,7 @@ def base_log_prob(base: Distribution | None, z: Value, event: tuple[int, ...]) -
         squares = total(multiply(z, z))
         return add(multiply(squares, -0.5), -0.5 * math.prod(event) * math.log(2 * math.pi))
     z = reshape(z, (z.shape[0], *event))
-    point = plain(z).detach()
+    point = detach(plain(z))
     try:
         support: Any = base.support
         inside = all_of_sample(support.check(point))
@@ -41,7 +42,7 @@ def base_log_prob(base: Distribution | None, z: Value, event: tuple[int, ...]) -
     except (NotImplementedError, AttributeError):  # A base of the user's own need not state one.
         inside, harmless = all_of_sample(~point.isnan()), torch.zeros_like(point)
     # Outside its support a base raises, or gives NaN that would reach the other rows' gradients.
-    z = where(inside.reshape(-1, *[1] * len(event)), z, harmless.detach())
+    z = where(inside.reshape(-1, *[1] * len(event)), z, detach(harmless))
 
     def per_sample(u: Value) -> list[Value]:
         log_prob = base.log_prob(u)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cnf.checks import whole_number
 from cnf.fields.base import Pullback
+from solvers.trusted import detach
 
 NOISES = ("rademacher", "gaussian")
 """The choices of an estimator's `noise`."""
@@ -76,7 +77,7 @@ class HutchPlusPlus(Estimator):
         half = len(probes) // 2
         # Any basis that ignores the other probes keeps the estimate, and its gradient, unbiased.
         # Differentiating the factorisation would give NaN wherever Df loses rank.
-        sketch = products[:half].detach().permute(1, 2, 0)
+        sketch = detach(products[:half]).permute(1, 2, 0)
         basis = torch.linalg.qr(sketch).Q.permute(2, 0, 1)
         along_basis = pullback(basis)
         overlaps = torch.einsum("pbd,qbd->pqb", probes[half:], basis)
