@@ -3,30 +3,23 @@
 import doctest
 import importlib
 import re
-import shlex
-from pathlib import Path
 
-import numpy as np
-import pandas as pd
 import pytest
-from matplotlib import pyplot
 
 import cnf
 import solvers
-from cnf.calculus.jet import RULES
-from cnf.cli import main
-from cnf.config.loading import load_config
+from tests.manual import (
+    ROOT,
+    blocks,
+    found,
+    load_configs,
+    read,
+    readers_folder,  # noqa: F401
+    run_commands,
+    run_python,
+)
 
-ROOT = Path(__file__).parents[1]
 FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
-
-
-def found(pattern):
-    return sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob(pattern))
-
-
-def read(path):
-    return (ROOT / path).read_text(encoding="utf-8")
 
 
 PAGES = ["README.md", *found("docs/*.md")]
@@ -36,10 +29,6 @@ MODULES = [
     for path in found("cnf/**/*.py") + found("solvers/**/*.py")
     if ">>> " in read(path)
 ]
-
-
-def blocks(page, language):
-    return list(re.finditer(rf"^```{language}\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE))
 
 
 def links(page):
@@ -54,51 +43,22 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.fixture
-def readers_folder(tmp_path, monkeypatch):
-    """Examples may read a table and configs, write files, open figures and register rules."""
-    monkeypatch.chdir(tmp_path)
-    Path("configs").symlink_to(ROOT / "cnf" / "configs")
-    table = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 3)), columns=["a", "b", "c"])
-    table.to_csv("table.csv", index_label="id")
-    Path("config.yaml").write_text(
-        "data: {path: table.csv, drop: [id]}\nmodel: {hidden: [8]}\ntrain: {steps: 10}\n"
-    )
-    rules = dict(RULES)
-    yield
-    RULES.clear()
-    RULES.update(rules)
-    pyplot.close("all")
-
-
 @pytest.mark.usefixtures("readers_folder")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_a_pages_examples_run_in_order(page):
-    text, names = read(page), {"__name__": "example"}
-    for block in blocks(page, "python"):
-        lines_above = "\n" * text.count("\n", 0, block.start(1))  # for the traceback's sake
-        exec(compile(lines_above + block[1], str(ROOT / page), "exec"), names)
+    run_python(page)
 
 
 @pytest.mark.usefixtures("readers_folder")
 @pytest.mark.parametrize("page", ["README.md", "docs/command-line.md"])
 def test_a_pages_commands_run_in_order(page):
-    script = "".join(block[1] for block in blocks(page, "sh"))
-    commands = re.findall(r"^cnf (.*)", script, re.MULTILINE)
-    assert commands
-    for command in commands:
-        briefly = ["train.steps=5"] if command.startswith("train") else []
-        with pytest.raises(SystemExit) as stop:
-            main(shlex.split(command, comments=True) + briefly)
-        assert stop.value.code == 0, command
+    run_commands(page)
 
 
 @pytest.mark.usefixtures("readers_folder")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "yaml")])
 def test_a_pages_configs_are_valid(page):
-    for block in blocks(page, "yaml"):
-        Path("example.yaml").write_text(block[1], encoding="utf-8")
-        load_config("example.yaml")
+    load_configs(page)
 
 
 @pytest.mark.usefixtures("readers_folder")

@@ -124,10 +124,12 @@ def train(
     """Train a flow, and save it as a run."""
     speaks = os.environ.get("RANK", "0") == "0"  # torchrun starts the command in every process
     with _plain_failures(notes=speaks):
+        from cnf.calculus.memory import keep_freed_memory
         from cnf.cli.commands import report_training
         from cnf.config.loading import load_config
         from cnf.experiment.train import run_training
 
+        keep_freed_memory()
         settings = load_config(config, overrides or ())
         run = run_training(settings, out, name=config.stem, overwrite=overwrite, resume=resume)
         if speaks:

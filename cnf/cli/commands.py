@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from cnf.calculus.memory import keep_freed_memory
 from cnf.data.cells import find_label, pick
 from cnf.data.reading import read_table
 from cnf.data.selection import without_missing
@@ -59,6 +60,7 @@ def annotate(
     check_writable(out, overwrite=overwrite)
     table = _read(run, path, form, run.columns + run.context_columns)
     check_writable(out, overwrite=overwrite, rows=len(table))
+    keep_freed_memory()
     evaluator = evaluator_of(run)
     if derivatives:
         names = [

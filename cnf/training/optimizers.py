@@ -45,8 +45,8 @@ class Optimizer(ABC):
 
     @torch.no_grad()
     def step(self, gradients: list[Tensor], learning_rate: float) -> None:
-        if self.weight_decay:
-            matrices = [weight for weight in self.weights if weight.ndim > 1]
+        matrices = [weight for weight in self.weights if weight.ndim > 1]
+        if self.weight_decay and matrices:
             foreach_mul_(matrices, max(1 - learning_rate * self.weight_decay, 0.0))
         self.steps += 1
         self._move(gradients, learning_rate)

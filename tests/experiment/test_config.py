@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 from cnf.config.loading import dump_config, load_config
+from cnf.config.objectives import ObjectiveConfig
 from cnf.data import memory
 from cnf.data.toys import TOYS
 from cnf.errors import InputError
+from cnf.tasks import TASKS
 from cnf.tasks.table import LikelihoodTask
 
 ROOT = Path(__file__).parents[2]
@@ -209,3 +211,17 @@ def test_what_cannot_fit_in_memory_is_refused_as_it_is_read(load, monkeypatch, t
     monkeypatch.setattr(memory, "memory_limit", lambda: 10**9)
     with pytest.raises(InputError, match=remedy):
         load(text)
+
+
+def test_a_config_is_frozen_and_resolving_leaves_it_as_it_was(load):
+    config = load(TOY + "trace: hutchinson")
+    before = config.model_dump()
+    assert resolved(config).train.batch_size == 224
+    assert config.model_dump() == before
+    assert config.train.batch_size is config.solver.method is config.trace.probes is None
+    with pytest.raises(ValueError, match="frozen"):
+        config.train.steps = 5
+
+
+def test_every_kind_of_objective_has_a_task():
+    assert TASKS.keys() == ObjectiveConfig.kinds().keys()

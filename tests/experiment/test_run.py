@@ -129,3 +129,12 @@ def test_a_sample_that_blows_up_costs_only_itself():
     x = density.sample(8, None, None, torch.Generator().manual_seed(3))
     assert 0 < (z > 1).sum() < 8
     assert torch.allclose(x, (z / (1 - z)).where(z < 1, torch.nan), rtol=1e-3, equal_nan=True)
+
+
+@pytest.mark.parametrize("key", ["t1", "time", "blocks", "hidden"])
+def test_a_manifest_never_takes_a_configs_default(saved, key):
+    manifest = json.loads((saved / "run.json").read_text())
+    del manifest["model"][key]
+    (saved / "run.json").write_text(json.dumps(manifest))
+    with pytest.raises(InputError, match=r"run\.json is damaged"):
+        cnf.load(saved)

@@ -1,9 +1,12 @@
+import re
 from pathlib import Path
 
 import jsonschema
+import numpy as np
 import pytest
 import yaml
 
+import cnf
 from cnf.cli.init import examples
 from cnf.config.json_schema import config_schema
 from cnf.config.loading import all_keys, dump_config, load_config
@@ -85,3 +88,18 @@ def test_the_manuals_reference_is_current():
     page = (ROOT / "docs" / "config.md").read_text(encoding="utf-8")
     assert page == with_current_reference(page), "run the command that the page names"
     assert [key for key in all_keys(Config) if f"`{key}`" not in page] == []
+
+
+@pytest.mark.usefixtures("no_figures")
+@pytest.mark.filterwarnings("ignore::cnf.errors.Notice")
+def test_the_reference_prints_the_defaults_that_a_run_gets():
+    rows = np.random.default_rng(0).normal(size=(624, 2))  # 500 to train on
+    config = cnf.train({"data": {"path": rows}, "train": {"steps": 1}}).config
+    page = (ROOT / "docs" / "config.md").read_text(encoding="utf-8")
+    printed = dict(re.findall(r"^\| `(\w+\.\w+)` \| `([^`]*)` \|", page, re.MULTILINE))
+    del printed["train.steps"], printed["train.compile"]
+    assert {"solver.method", "train.learning_rate", "model.hidden"} <= printed.keys()
+    for name, default in printed.items():
+        section, key = name.split(".")
+        if section != "objective" or key in config[section]:
+            assert config[section][key] == yaml.safe_load(default), name
