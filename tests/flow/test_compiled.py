@@ -45,7 +45,7 @@ def test_derivatives_equal_eager_ones_at_every_batch_size_order_and_adjoint():
 
 
 def test_the_training_pass_equals_the_eager_one():
-    field = mlp(2, (4, 4), context_dim=1)
+    field, before = mlp(2, (4, 4), context_dim=1), len(torch_compile._kernels)
     flows = twins(field, 2, solver=FIXED, trace=cnf.Hutchinson())
     for batch in (4, 7):
         x, context = points(batch, 2), points(batch, 1).requires_grad_()
@@ -53,6 +53,7 @@ def test_the_training_pass_equals_the_eager_one():
         found, expected = (flow(x, **given) for flow in flows)
         torch.testing.assert_close(found, expected)
         assert_same_gradients(sum(found).sum(), sum(expected).sum(), [context, *field.parameters()])
+    assert len(torch_compile._kernels) == before + 2
 
 
 @pytest.mark.parametrize("hessian", [False, True])
