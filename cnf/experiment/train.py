@@ -219,6 +219,8 @@ def _conclude(
                 log.clear_events(folder)
             _notify_of_doubts(trainer)
             draw_figures(run)
+            if advice := (run.metrics.get("solution") or {}).get("advice"):
+                notify(f"The run has not converged. {advice}")
             return run
     except KeyboardInterrupt:
         raise _failure("interrupted", trainer, kept, again) from None

@@ -70,10 +70,13 @@ def describe_run(folder: Path, manifest: Manifest, metrics: dict[str, Any]) -> s
 def _describe_solution(solution: dict[str, Any]) -> str:
     lines = []
     for key in _LINES | solution:
-        if key in solution and not key.endswith("_error"):
+        if key in solution and key not in ("converged", "advice") and not key.endswith("_error"):
             label, form = _LINES.get(key, (key.replace("_", " ").capitalize(), ".4g"))
             values = solution[key] if isinstance(solution[key], list) else [solution[key]]
             shown = ", ".join("not finite" if u is None else format(u, form) for u in values)
             error = solution.get(f"{key}_standard_error")
             lines.append(f"{label}: {shown}" + ("" if error is None else f" +/- {error:.1e}"))
+    if "converged" in solution:
+        verdict = "yes" if solution["converged"] else f"no. {solution.get('advice', '')}"
+        lines.append(f"Converged: {verdict}".rstrip())
     return "\n".join(lines)

@@ -93,8 +93,16 @@ class EquationTask(Task, Generic[_Equation]):
     def measure(self, flow: CNF, n: int) -> dict[str, Any]:
         """Return the solution's errors on about n fresh samples, for `metrics.json`.
 
-        Only this may consult a built-in problem's answer.
+        Only this may consult a built-in problem's answer. An entry `converged`, true or false,
+        must not rest on one.
         """
+
+    def advice(self, solution: dict[str, Any]) -> str:
+        """Say what is wrong with a measured solution that has not converged, and what to change.
+
+        These are whole sentences, which follow "The run has not converged."
+        """
+        return "Raise train.steps, or widen model.hidden."
 
     def prepare(self, flow: CNF) -> None:
         """Start from the identity, and try the user's functions out on its samples."""
@@ -119,7 +127,10 @@ class EquationTask(Task, Generic[_Equation]):
     def report(self, run: Run) -> dict[str, Any]:
         flow = saved_flow(run).flow()
         flow.transform = flow.transform if self.transform.bounded else None
-        return {"solution": self.measure(flow, self.config.train.evaluation_samples)}
+        solution = self.measure(flow, self.config.train.evaluation_samples)
+        if not solution.get("converged", True):
+            solution["advice"] = self.advice(solution)
+        return {"solution": solution}
 
     @classmethod
     def figure(cls, run: Run, flow: CNF) -> Figure:
