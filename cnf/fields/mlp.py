@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cnf.checks import positive_number, whole_number
+from cnf.checks import positive_number, weight, whole_number
 from cnf.fields.activations import ACTIVATIONS, series_of
 from cnf.fields.base import Block
 from cnf.fields.mlp_closed_form import (
@@ -38,13 +38,17 @@ class MLP(nn.Module):
         context_dim: The number of the context's features, or 0 for no context.
         affine: Whether to add A(t) z + b(t), which starts at zero.
         time_degree: The degree of the polynomials in t.
-        t1: The end of the span [0, `t1`] that their basis is made for.
+        t0: The start of the span that their basis is made for. A short block late in a flow is
+            well conditioned if it is given its own span.
+        t1: The end of that span.
 
     Examples:
         >>> import cnf, torch
         >>> cnf.MLP(2, (16, 16))(torch.tensor(0.5), torch.zeros(5, 2)).shape
         torch.Size([5, 2])
     """
+
+    t0 = 0.0  # Older pickles lack it.
 
     def __init__(
         self,
@@ -56,6 +60,7 @@ class MLP(nn.Module):
         context_dim: int = 0,
         affine: bool = False,
         time_degree: int = 1,
+        t0: float = 0.0,
         t1: float = 1.0,
     ) -> None:
         super().__init__()
@@ -72,7 +77,9 @@ class MLP(nn.Module):
             raise ValueError("The context enters through hidden layers, so hidden cannot be empty.")
         self.time = time
         self.time_degree = 0 if time == "none" else whole_number("time_degree", time_degree)
-        self.t1 = positive_number("t1", t1)
+        self.t0, self.t1 = weight("t0", t0), positive_number("t1", t1)
+        if self.t0 >= self.t1:
+            raise ValueError(f"t0 must be below t1, got t0={t0} and t1={t1}.")
 
         widths = pairwise((self.dim, *self.hidden, self.dim))
         self.layers = nn.ModuleList(nn.Linear(inputs, outputs) for inputs, outputs in widths)
@@ -99,7 +106,7 @@ class MLP(nn.Module):
         if t.ndim and (t.ndim == 1 < z.ndim or t.shape == z.shape[:-1]):
             t = t[..., None]
         t, context = _batch_first(t, z), None if context is None else _batch_first(context, z)
-        basis = chebyshev(t, self.time_degree, self.t1)
+        basis = chebyshev(t - self.t0 if self.t0 else t, self.time_degree, self.t1 - self.t0)
         shifts = gates = None
         if self.conditioning is not None:
             inputs = basis[..., 1:]
@@ -129,7 +136,8 @@ class MLP(nn.Module):
             )
 
     def extra_repr(self) -> str:
-        return f"dim={self.dim}, time={self.time!r}, context_dim={self.context_dim}"
+        span = f", t0={self.t0}, t1={self.t1}" if self.t0 else ""
+        return f"dim={self.dim}, time={self.time!r}, context_dim={self.context_dim}{span}"
 
     def _bind_route(self, event: tuple[int, ...], *, divergence: bool) -> Block | None:
         """Bind the closed form, unless a layer has been replaced by one that it does not know."""
@@ -148,7 +156,11 @@ class MLP(nn.Module):
             traces = matrices.diagonal(0, 1, 2).sum(-1)
             biases = self.affine.bias.unflatten(0, (-1, dim))
             weights = weights._replace(affine=AffineTerm(matrices, traces, biases))
-        route = Perceptron(activations, degree, self.t1)
+        if self.t0 and degree:
+            like = weights.matrices[0]
+            start, length = like.new_full((), self.t0), like.new_full((), self.t1 - self.t0)
+            weights = weights._replace(span=(start, length))
+        route = Perceptron(activations, degree, 1.0 if self.t0 else self.t1)
         encode = self._encode_context if self.context_dim else None
         return Block(route, weights, width, encode, compilable=True)
 

@@ -39,6 +39,11 @@ class PerceptronWeights(NamedTuple):
     time: Tensor | None = None
     """The map from t's Chebyshev terms to the conditioning: every shift, then any gates' logits."""
     affine: AffineTerm | None = None
+    span: tuple[Tensor, Tensor] | None = None
+    """The start and the length of the basis's interval, in place of the route's [0, t1].
+
+    As tensors, they let blocks with different spans share compiled code.
+    """
 
 
 @dataclass(frozen=True)
@@ -55,12 +60,12 @@ class Perceptron:
     def velocity(
         self, t: Tensor, z: Tensor, weights: PerceptronWeights, context: Tensor | None
     ) -> Tensor:
-        return self._forward(self._basis(t), z, weights, context, slopes=False)[0]
+        return self._forward(self._basis(t, weights), z, weights, context, slopes=False)[0]
 
     def with_divergence(
         self, t: Tensor, z: Value, weights: PerceptronWeights, context: Tensor | None
     ) -> tuple[Value, Value]:
-        basis = self._basis(t)
+        basis = self._basis(t, weights)
         velocity, slopes = self._forward(basis, z, weights, context, slopes=True)
         if slopes:
             divergence = _divergence(slopes, weights)
@@ -73,7 +78,7 @@ class Perceptron:
     def with_pullback(
         self, t: Tensor, z: Tensor, weights: PerceptronWeights, context: Tensor | None
     ) -> tuple[Tensor, Pullback]:
-        basis = self._basis(t)
+        basis = self._basis(t, weights)
         velocity, slopes = self._forward(basis, z, weights, context, slopes=True)
 
         def pullback(vectors: Tensor) -> Tensor:
@@ -86,7 +91,9 @@ class Perceptron:
 
         return velocity, pullback
 
-    def _basis(self, t: Tensor) -> Tensor:
+    def _basis(self, t: Tensor, weights: PerceptronWeights) -> Tensor:
+        if weights.span is not None:
+            return chebyshev(t - weights.span[0], self.time_degree, weights.span[1])
         return chebyshev(t, self.time_degree, self.t1) if self.time_degree else t.new_ones(1)
 
     def _forward(
@@ -150,8 +157,8 @@ def bind_layers(
     return activations, PerceptronWeights(couplings, tuple(matrices), tuple(biases)), width
 
 
-def chebyshev(t: Tensor, degree: int, t1: float) -> Tensor:
-    """Return T_0..T_degree of t, which is `()` or `(..., 1)`, along the last axis."""
+def chebyshev(t: Tensor, degree: int, t1: float | Tensor) -> Tensor:
+    """Return T_0..T_degree on [0, t1] at t, which is `()` or `(..., 1)`, along the last axis."""
     centred = torch.atleast_1d(t) * (2 / t1) - 1
     terms = [torch.ones_like(centred), centred]
     while len(terms) <= degree:

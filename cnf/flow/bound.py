@@ -43,7 +43,7 @@ from cnf.flow.dynamics import (
     unscaled,
 )
 from cnf.flow.integrator import Integrator
-from cnf.flow.query import Flow, Query
+from cnf.flow.query import Flow, Query, edges_of
 from cnf.flow.results import DirectionalDerivatives, TrainingPass, Transport
 from solvers import NonFiniteError, SolverError
 from solvers.trusted import detach
@@ -80,7 +80,7 @@ class BoundFlow:
         self.switches = any(faults.switches for faults in self.faults)
         self.width = max(block.width for block in blocks)
         self.integrator = Integrator(
-            blocks, flow.t1, flow.solver, flow.compiled, flow.memory_budget
+            blocks, edges_of(flow), flow.solver, flow.compiled, flow.memory_budget
         )
         if need == "derivatives":
             self._require_derivatives()
@@ -263,9 +263,9 @@ class BoundFlow:
         if (block := own_block(field, query.event, divergence=divergence)) is not None:
             return block
         _, trial = next(replace(query, x=detach(query.x)).chunks(_MOST_AUDITED_SAMPLES))
-        start = flow.t1 * index / len(flow.blocks)
+        start, stop = edges_of(flow)[index : index + 2]
         t = detach(trial.t) if isinstance(trial.t, Tensor) else trial.x.new_full((), trial.t)
-        t = t.clamp(start, start + flow.t1 / len(flow.blocks))
+        t = t.clamp(start, stop)
         t = t[:, None] if t.ndim else t
         times = (t, start + 0.618 * (t - start))  # A field may vanish at a round time.
         options = {"divergence": divergence, "smooth_only": need == "derivatives"}

@@ -1,6 +1,7 @@
 """Integrating a state through a flow's blocks of time."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -22,6 +23,7 @@ from cnf.flow.dynamics import (
     System,
     TransportState,
     flatten,
+    tensors_of,
 )
 from cnf.flow.query import Query
 from solvers import Solver
@@ -31,11 +33,11 @@ from solvers import Solver
 class Integrator:
     """Cuts a solve at the boundaries between blocks, and hands each piece to a back end.
 
-    Blocks share [0, t1] equally, and a boundary belongs to the earlier one.
+    Block i spans `edges[i]` to `edges[i + 1]`, and a boundary belongs to the earlier block.
     """
 
     blocks: Sequence[Block]
-    t1: float
+    edges: Sequence[float]
     solver: Solver
     compiled: bool
     memory_budget: int | None
@@ -56,6 +58,8 @@ class Integrator:
             inputs = Inputs(block.weights, _context(block, query), probes, scales)
             span = (stop, start) if to_base else (start, stop)
             parts = self._solve(block, dynamics, layout, parts, inputs, span).state
+        if isinstance(query.t, Tensor):
+            parts = _tied(parts, self.blocks[len(spans) :], query)
         return layout.fill(layout.swap_rows(parts))
 
     def follow(
@@ -76,14 +80,16 @@ class Integrator:
     def evaluate(self, dynamics: Dynamics, z: Tensor, query: Query) -> Parts:
         """Return the parts of the rate at points z, each in the block that its time falls in."""
         rates: Parts = ()
-        spans = list(self._spans(query.t))
-        for block, start, stop in spans if isinstance(query.t, Tensor) else spans[-1:]:
+        spans, held = list(self._spans(query.t)), self._holding(query.t)
+        for block, start, stop in (spans[index] for index in held):
             t = stop if isinstance(stop, Tensor) else z.new_full((), stop)
             inputs = Inputs(block.weights, _context(block, query))
             rate = dynamics(block.route, t[:, None] if t.ndim else t, DensityState(z), inputs)
             found = flatten(rate)[1]
             rates = _choose(torch.as_tensor(query.t > start), found, rates) if rates else found
-        return rates
+        if not isinstance(query.t, Tensor):
+            return rates
+        return _tied(rates, [b for index, b in enumerate(self.blocks) if index not in held], query)
 
     def _interpolate(
         self, dynamics: Dynamics, state: TransportState, query: Query, times: list[float] | Tensor
@@ -91,7 +97,8 @@ class Integrator:
         layout, parts = _for_solver(state)
         saved: Parts = ()
         # Times that cannot be read may be anywhere in the span.
-        for block, start, stop in self._spans(self.t1 if isinstance(times, Tensor) else max(times)):
+        end = self.edges[-1] if isinstance(times, Tensor) else max(times)
+        for block, start, stop in self._spans(end):
             if isinstance(times, Tensor):
                 within: Any = times.clamp(start, float(stop))
             else:
@@ -110,7 +117,7 @@ class Integrator:
         (layout, parts), saved = _for_solver(state), []
         # One read here spares each solve a check of its times, and each stage a product.
         rows: Any = times.tolist() if can_read(times) and not times.requires_grad else times
-        for (block, start, stop), row in zip(self._spans(self.t1), rows, strict=True):
+        for (block, start, stop), row in zip(self._spans(self.edges[-1]), rows, strict=True):
             inputs = Inputs(block.weights, _context(block, query))
             for span in pairwise([start, *row]):
                 parts = self._solve(block, dynamics, layout, parts, inputs, span).state
@@ -149,17 +156,35 @@ class Integrator:
 
     def _spans(self, t: float | Tensor) -> Iterator[tuple[Block, float, float | Tensor]]:
         """Yield each block that [0, t] reaches, with its part of that interval."""
-        count = len(self.blocks)
-        for index, block in enumerate(self.blocks):
-            start, stop = self.t1 * index / count, self.t1 * (index + 1) / count
-            last = index == count - 1
+        for index in range(self._holding(t)[-1] + 1):
+            block, (start, stop) = self.blocks[index], self.edges[index : index + 2]
+            last = index == len(self.blocks) - 1
             if not isinstance(t, Tensor):
-                if index == 0 or t > start:
-                    yield block, start, t if last else min(t, stop)
+                yield block, start, t if last else min(t, stop)
                 continue
             # Unlike a clamp, this gives a time on a boundary to one block's gradient only.
             reach = t if last else torch.where(t > stop, stop, t)
             yield block, start, torch.where(t > start, reach, start) if index else reach
+
+    def _holding(self, t: float | Tensor) -> list[int]:
+        """Return, in order, the blocks that hold any of the times; all, if those cannot be read."""
+        knots = self.edges[1:-1]
+        if not isinstance(t, Tensor):
+            return [bisect_left(knots, t)]
+        if not (knots and t.numel() and can_read(t)):
+            return list(range(len(self.blocks)))
+        return torch.stack([t > knot for knot in knots]).sum(0).unique().tolist()
+
+
+def _tied(parts: Parts, skipped: Sequence[Block], query: Query) -> Parts:
+    """Give skipped blocks zero gradients, so that the graph does not depend on a batch's times."""
+    if not (skipped and torch.is_grad_enabled()):
+        return parts
+    tensors = [x for block in skipped for x in tensors_of((block.weights, _context(block, query)))]
+    if not (empties := [x.flatten()[:0].to(parts[0]) for x in tensors if x.requires_grad]):
+        return parts
+    zero = torch.cat(empties).sum()
+    return tuple(part + zero for part in parts)
 
 
 def _for_solver(state: DensityState | TransportState) -> tuple[Layout, Parts]:

@@ -23,7 +23,15 @@ from cnf.flow.distribution import FlowDistribution
 from cnf.flow.distribution_utils import moved, picklable
 from cnf.flow.dynamics import Density
 from cnf.flow.estimators import Estimator
-from cnf.flow.query import Query, checked_context, checked_times, reference_tensor
+from cnf.flow.query import (
+    Query,
+    checked_context,
+    checked_knots,
+    checked_times,
+    edges_of,
+    even_knots,
+    reference_tensor,
+)
 from cnf.flow.results import Derivatives, DirectionalDerivatives, TrainingPass, Transport
 from solvers import Solver
 
@@ -63,11 +71,12 @@ class CNF(MovableModule):
 
     Args:
         field: A `cnf.MLP`, an `nn.Sequential`, any `field(t, z)` or `field(t, z, context)`, or a
-            list of such blocks, which share the time span equally.
+            list of such blocks, each with its own part of the time span.
         dim: The number of coordinates, or an event shape.
         base: The distribution at t = 0; by default a standard normal.
         transform: A bijection from the flow's space to the data's.
         t1: The time at which the flow reaches the data.
+        knots: The rising times between one block and the next; by default evenly spaced.
         solver: The method, the step control and the adjoint. It can be assigned later.
         trace: `"exact"`, or an estimator for the training pass alone. It can be assigned later.
         compile: Whether to compile closed-form fields, at the cost of a slow first call.
@@ -82,6 +91,7 @@ class CNF(MovableModule):
     """
 
     _anchor: Tensor
+    _knots: tuple[float, ...] | None = None  # Older pickles lack it.
 
     def __init__(
         self,
@@ -91,6 +101,7 @@ class CNF(MovableModule):
         base: Distribution | None = None,
         transform: Transform | None = None,
         t1: float = 1.0,
+        knots: Sequence[float] | None = None,
         solver: Solver = Solver(),  # noqa: B008 (frozen)
         trace: Trace = "exact",
         compile: bool = False,
@@ -112,6 +123,7 @@ class CNF(MovableModule):
         check_transform(transform, self.event_shape)
         self.base, self.transform = base, transform
         self.t1 = positive_number("t1", t1)
+        self._knots = None if knots is None else checked_knots(knots, self.t1, len(blocks))
         self.solver, self.trace, self.compiled = solver, trace, bool(compile)
         self.memory_budget = (
             None if memory_budget is None else whole_number("memory_budget", memory_budget)
@@ -151,6 +163,11 @@ class CNF(MovableModule):
         """The fields in the order of their time spans."""
         fields = self.field if type(self.field) is nn.ModuleList else [self.field]
         return [field.function if isinstance(field, _Function) else field for field in fields]
+
+    @property
+    def knots(self) -> tuple[float, ...]:
+        """The times between one block and the next. Each belongs to the earlier block."""
+        return even_knots(self.t1, len(self.blocks)) if self._knots is None else self._knots
 
     @_in_any_mode
     def forward(
@@ -409,7 +426,7 @@ class CNF(MovableModule):
             context: The field's context, `(..., features)`.
         """
         query = Query.of(self, z, None, context)
-        saved = checked_times(times, self.t1, len(self.blocks), query.x)
+        saved = checked_times(times, edges_of(self), query.x)
         return BoundFlow(self, query, "derivatives").transport(saved, hessian)
 
     @_in_any_mode
@@ -473,7 +490,8 @@ class CNF(MovableModule):
 
     def extra_repr(self) -> str:
         dim = self.event_shape[0] if len(self.event_shape) == 1 else self.event_shape
-        settings = f"{dim=}, t1={self.t1}, solver={self.solver}, trace={self.trace!r}"
+        knots = f", knots={list(self._knots)}" if self._knots else ""
+        settings = f"{dim=}, t1={self.t1}{knots}, solver={self.solver}, trace={self.trace!r}"
         return f"{settings}, {self._what_is_compiled()}"
 
     def __getstate__(self) -> dict[str, Any]:

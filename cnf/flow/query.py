@@ -36,6 +36,9 @@ class Flow(Protocol):
     @property
     def blocks(self) -> list[Any]: ...
 
+    @property
+    def knots(self) -> tuple[float, ...]: ...
+
 
 @dataclass(frozen=True)
 class Query:
@@ -150,12 +153,38 @@ def checked_context(context: Tensor, like: Tensor) -> Tensor:
     return context
 
 
+def edges_of(flow: Flow) -> tuple[float, ...]:
+    """Return the times at which a flow's blocks start, and then its end."""
+    return (0.0, *flow.knots, flow.t1)
+
+
+def even_knots(t1: float, blocks: int) -> tuple[float, ...]:
+    """Return the times that cut [0, t1] into equal blocks."""
+    return tuple(t1 * index / blocks for index in range(1, blocks))
+
+
+def checked_knots(knots: Any, t1: float, blocks: int) -> tuple[float, ...]:
+    """Return the times between blocks as numbers, if they rise strictly within (0, t1)."""
+    times = knots.tolist() if hasattr(knots, "tolist") else knots
+    if not isinstance(times, Sequence) or not all(isinstance(t, Real) for t in times):
+        raise TypeError(f"knots must be a list of times, got {knots!r}.")
+    if len(times) != blocks - 1:
+        raise ValueError(
+            f"knots must hold the times between blocks, of which there are {blocks - 1}, "
+            f"got {len(times)}; leave out 0 and t1."
+        )
+    if not all(earlier < later for earlier, later in pairwise([0, *times, t1])):
+        raise ValueError(f"knots must rise strictly between 0 and t1={t1}, got {list(times)}.")
+    return tuple(map(float, times))
+
+
 def checked_times(
-    times: Sequence[float] | Tensor, t1: float, blocks: int, like: Tensor
+    times: Sequence[float] | Tensor, edges: Sequence[float], like: Tensor
 ) -> list[float] | Tensor:
     """Return times to save at: as numbers, unless they are a matrix, differentiated or unread."""
     if isinstance(times, Tensor) and times.ndim == 2:
-        return _checked_rows_of_times(times, t1, blocks, like)
+        return _checked_rows_of_times(times, edges, like)
+    t1 = edges[-1]
     if not isinstance(times, Sized) or getattr(times, "ndim", 1) != 1 or not len(times):
         raise ValueError(
             f"times must be a sequence or a vector of at least one time, got {times!r}."
@@ -188,14 +217,15 @@ def _check_points(flow: Flow, x: Value, *, jet: bool) -> None:
         )
 
 
-def _checked_rows_of_times(times: Tensor, t1: float, blocks: int, like: Tensor) -> Tensor:
+def _checked_rows_of_times(times: Tensor, edges: Sequence[float], like: Tensor) -> Tensor:
+    t1, blocks = edges[-1], len(edges) - 1
     sound = len(times) == blocks and times.numel() > 0
     if sound and can_read(times):
         slack = 1e-6 * t1  # A time may have been rounded across the end of its block.
         sound = all(
             earlier <= later + slack
             for index, row in enumerate(times.tolist())
-            for earlier, later in pairwise([t1 * index / blocks, *row, t1 * (index + 1) / blocks])
+            for earlier, later in pairwise([edges[index], *row, edges[index + 1]])
         )
     if not sound:
         raise ValueError(

@@ -14,6 +14,7 @@ from cnf.checks import shaped, weight, whole_number
 from cnf.flow.backends import Job
 from cnf.flow.estimators import Hutchinson
 from cnf.flow.model import CNF
+from cnf.flow.query import edges_of, even_knots
 from cnf.objectives.base import Batch, Equation
 from cnf.objectives.diffusion import Diffusion, DiffusionLike, checked_diffusion, diffusion_at
 
@@ -253,7 +254,12 @@ class FokkerPlanck(Equation):
         spacing = torch.cat(
             [self.grading * even[:1] ** (self.grading - 1), torch.ones_like(even[1:])]
         )
-        progress = (torch.arange(blocks, device=like.device)[:, None] + graded) / blocks
+        if flow.knots == even_knots(flow.t1, blocks):
+            progress = (torch.arange(blocks, device=like.device)[:, None] + graded) / blocks
+        else:
+            edges = torch.stack([like.new_full((1,), t / flow.t1) for t in edges_of(flow)])
+            shares = edges.diff(dim=0)
+            progress, spacing = edges[:-1] + shares * graded, spacing * shares * blocks
         weights = spacing * (1 + self.emphasis) * progress**self.emphasis
         return (progress * flow.t1).clamp(max=flow.t1), weights.flatten()
 

@@ -143,6 +143,7 @@ def test_the_sequence_encoder_runs_on_the_meta_device():
 def test_operations_grow_with_neither_batch_nor_dimension(field, call):
     def count(batch, dim):
         flow, x = make_flow(field, dim), torch.randn(batch, dim)
+        x[:3, 0] = torch.tensor([-2.0, 0.0, 2.0])  # As times, these fall in every block.
         return count_operations(lambda: with_gradients(CALLS[call], flow, x))
 
     assert count(3, 2) == count(200, 2) == count(3, 7)

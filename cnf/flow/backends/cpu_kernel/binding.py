@@ -54,7 +54,7 @@ class Network(Structure):
     _fields_ = (
         ("layers", POINTER(Layer)),
         *_fields(c_long, "dim depth with_divergence gated time_degree"),
-        ("horizon", c_double),
+        *_fields(c_double, "origin horizon"),
         *_fields(Parameter, "coupling below above time context affine affine_bias affine_trace"),
     )
 
@@ -211,7 +211,7 @@ def _network(route: Perceptron, inputs: Inputs, parameters: Inputs, *, units: in
         layers[index] = Layer(own.matrices[index], bias, *shape, *_activation(series))
     dim = layers[0].inputs
     network = Network(layers, dim, depth, units > dim, _is_gated(inputs), route.time_degree)
-    network.horizon = route.t1
+    network.origin, network.horizon = map(float, inputs.weights.span or (0.0, route.t1))
     network.time, network.context = own.time or absent, parameters.context or absent
     if len(own.couplings) == 2:
         network.below, network.above = own.couplings

@@ -7,9 +7,9 @@
 // Chebyshev polynomial n of the times of vector v is at n * VECTORS + v.
 using Basis = Buffer<vec>;
 
-inline void chebyshev(Basis& basis, const vec* times, real horizon) {
+inline void chebyshev(Basis& basis, const vec* times, real origin, real horizon) {
     for (int v = 0; v < VECTORS; ++v) {
-        const vec centred = times[v] * (2 / horizon) - 1;
+        const vec centred = (times[v] - origin) * (2 / horizon) - 1;
         vec term = splat(1), next = centred;
         for (size_t i = v; i < basis.size(); i += VECTORS) {
             basis[i] = term;

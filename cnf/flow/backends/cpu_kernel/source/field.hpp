@@ -36,7 +36,7 @@ class Field {
     Field(const Field&) = delete;  // the divergence refers to the hidden layers
 
     void apply(Jet* rate, Evaluation& own, const vec* times, const Jet* z, bool with_divergence) {
-        chebyshev(own.basis, times, network_.horizon);
+        chebyshev(own.basis, times, network_.origin, network_.horizon);
         const Jet* in = z;
         for (long i = 0; i < depth_; ++i) {
             hidden_[i].apply(own.layers[i], in, conditioning, own.basis);

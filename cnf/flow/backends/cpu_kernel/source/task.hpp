@@ -22,7 +22,7 @@ struct Layer {
 struct Network {
     const Layer* layers;  // `depth` hidden layers, then the output layer
     long dim, depth, with_divergence, gated, time_degree;
-    double horizon;  // the end of the interval of the polynomials in time
+    double origin, horizon;  // the start and the length of the interval of the polynomials in time
     Parameter coupling, below, above, time, context, affine, affine_bias, affine_trace;
 };
 
