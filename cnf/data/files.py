@@ -10,7 +10,6 @@ import tempfile
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import islice
 from pathlib import Path
 from typing import IO
 
@@ -127,16 +126,21 @@ def _ascii_fraction(text: str) -> float:
 
 
 def _sample(file: IO[bytes]) -> bytes:
-    """Return about a megabyte of a file: its first block, and later ones that are not ASCII."""
+    """Return a few blocks of a file that are valid in the same encodings as all of it."""
 
     def block() -> bytes:
         data = bytearray(file.read(2**16))
-        while not data[-4:].isascii() and len(data) < LONGEST_LINE and (more := file.read(4)):
+        while not data[-2:].isascii() and len(data) < LONGEST_LINE and (more := file.read(4)):
             data += more  # so as not to end inside a character
         return bytes(data)
 
+    def validity(data: bytes) -> tuple[bool, ...]:
+        return tuple(data.decode(e, "ignore").encode(e) == data for e in ("utf-8", "cp1252"))
+
     file.seek(0)
-    return block() + b"".join(islice((b for b in iter(block, b"") if not b.isascii()), 15))
+    first = block()
+    later = {validity(data): data for data in iter(block, b"") if not data.isascii()}
+    return b"".join([first, *later.values()])
 
 
 @contextmanager

@@ -218,6 +218,29 @@ def test_one_accent_after_megabytes_of_ascii_settles_the_encoding(read):
     assert table.cell(3000, 0) == "é"
 
 
+@pytest.mark.parametrize(
+    ("early", "late", "encoding"),
+    [
+        ("ü".encode(), b"\xe9", "cp1252"),
+        (b"\x80", b"\x81", "latin-1"),
+        ("Á".encode(), b"\x80", "latin-1"),  # the first holds a byte that cp1252 lacks
+    ],
+)
+def test_one_byte_after_megabytes_of_other_accents_settles_the_encoding(
+    read, early, late, encoding
+):
+    rows = [b"a" * 500] * 200 + [early * 500] * 3000 + [b"a" * 500] * 200 + [late]
+    with pytest.warns(Notice, match="Latin-1"):
+        table = read(b"note,x\n" + b"".join(row + b",1.5\n" for row in rows))
+    assert table.text(0) == [row.decode(encoding) for row in rows]
+
+
+@pytest.mark.filterwarnings("error")
+def test_utf_8_with_little_ascii_is_not_taken_for_latin_1(read, monkeypatch):
+    monkeypatch.setattr(files, "LONGEST_LINE", 70_000)
+    assert set(read("site,x\n" + "東京都,1\n大阪,2\n" * 9000).text(0)) == {"東京都", "大阪"}
+
+
 def test_compression_is_told_by_content_and_not_by_name(tmp_path):
     (tmp_path / "plain.csv.gz").write_bytes(CLEAN.encode())
     (tmp_path / "other.csv.gz").write_bytes(bz2.compress(CLEAN.encode()))
