@@ -106,19 +106,18 @@ def _detect_encoding(sample: bytes, name: str) -> str:
     matches = charset_normalizer.from_bytes(
         sample, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
-    # The library ranks for prose: it would read the UTF-8 of a header "b,Δt" as Latin-1.
-    best = max(
-        matches, key=lambda match: (_ascii_fraction(str(match)), match.encoding != "latin_1")
-    )
-    if sample.startswith((BOM_UTF8, BOM_UTF16_LE, BOM_UTF16_BE)) and not best.bom:
+    if sample.startswith((BOM_UTF8, BOM_UTF16_LE, BOM_UTF16_BE)) and not matches[0].bom:
         raise InputError(f"{name} does not match its byte-order mark; save it again as UTF-8.")
-    if not best.encoding.startswith("utf"):
+    # The library ranks for prose, and files some Latin-1 under UTF-16, so only its list is used.
+    valid = [e for e in _ENCODINGS if any(e in match.could_be_from_charset for match in matches)]
+    best = max(valid, key=lambda encoding: _ascii_fraction(sample.decode(encoding)))
+    if not best.startswith("utf"):
         if sum(byte in _CONTROLS for byte in sample[:2000]) > len(sample[:2000]) / 50:
             raise InputError(f"{name} is not a text file; save it as plain text in UTF-8.")
         notify(
             f"{name} is not UTF-8 and was read as Latin-1; if names look wrong, save it as UTF-8."
         )
-    return best.encoding.replace("_", "-")
+    return best.replace("_", "-")
 
 
 def _ascii_fraction(text: str) -> float:
