@@ -11,8 +11,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from cnf.calculus.memory import keep_freed_memory
-
 Result = TypeVar("Result")
 
 
@@ -25,7 +23,6 @@ class Timing(NamedTuple):
 
 
 def timed(call: Callable[[], Any], device: str) -> Timing:
-    keep_freed_memory()  # as the `cnf` command does, and for every runner alike
     times: list[float] = []
     while len(times) <= 20 and sum(times[1:]) < 3:
         start = time.perf_counter()

@@ -1,8 +1,11 @@
 """Memory budgets: the size of a function's widest tensor, and how many of them fit."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -10,6 +13,8 @@ DEFAULT_BUDGET = 2**28
 
 # About how many tensors of the widest shape are alive together while jets pass through a layer.
 _ALIVE = 8
+_MOST_ROOM = 2**26
+_BLOCK = 120 * 2**10  # glibc maps blocks of 128 KiB or more apart from its heap
 
 
 def how_many_fit(elements: int, like: Tensor, budget: int | None) -> int:
@@ -18,12 +23,26 @@ def how_many_fit(elements: int, like: Tensor, budget: int | None) -> int:
     return max((DEFAULT_BUDGET if budget is None else budget) // piece, 1)
 
 
+@contextmanager
+def reusing_memory(elements: int, like: Tensor) -> Iterator[None]:
+    """Within this scope, keep room in the heap for temporaries of up to `elements` numbers.
+
+    Otherwise glibc shrinks its heap after each evaluation, and the next faults the pages back in.
+    It can shrink only from the top, so the room is allocated, and all but its top freed again. The
+    room is never written to, and no setting of the allocator changes.
+    """
+    wanted = like.is_cpu and not torch.compiler.is_compiling()
+    room = min(4 * _ALIVE * elements * like.element_size(), _MOST_ROOM) if wanted else 0
+    blocks = [np.empty(_BLOCK, np.uint8) for _ in range(room // _BLOCK)]
+    del blocks[:-1]
+    yield
+
+
 def keep_freed_memory() -> None:
     """Ask glibc to keep up to 62 MiB of freed memory for reuse, for the rest of the process.
 
-    Otherwise it may return each evaluation's temporaries to the system, and fault them back in for
-    the next, which slows uncompiled derivatives on a CPU. The `cnf` command calls this; a library
-    must not change its host's allocator unasked. Other allocators are not affected.
+    This does between calls what `reusing_memory` does within one. It is for a program that owns
+    its process, such as the `cnf` command. Other allocators are not affected.
     """
     bytes(31 * 2**20)  # glibc keeps twice the largest block that it has seen freed, up to 32 MiB
 

@@ -21,7 +21,7 @@ from cnf.calculus.directions import (
     split_directions,
 )
 from cnf.calculus.jet import Frame, Jet, Value, plain
-from cnf.calculus.memory import how_many_fit
+from cnf.calculus.memory import how_many_fit, reusing_memory
 from cnf.calculus.soundness import CUT_GRAPH
 from cnf.fields import own_block
 from cnf.fields.audit import refuse_kinks
@@ -276,8 +276,10 @@ class BoundFlow:
         """Join a method's results for each chunk. A sample takes `rows` times a block's width."""
         pieces = []
         for start, chunk in self.query.chunks(self._how_many_fit(rows)):
+            widest = 0 if self.flow.compiled else len(chunk.x) * rows * self.width
+            room = reusing_memory(widest, chunk.x)
             try:
-                with self._explaining_chunks(chunk, audited=bool(self.faults)):
+                with room, self._explaining_chunks(chunk, audited=bool(self.faults)):
                     pieces.append(method(chunk, *options))
             except SolverError as error:
                 raise error.renumbered(start) if start else error from None
