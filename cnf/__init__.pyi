@@ -22,6 +22,7 @@ from .flow.results import DirectionalDerivatives as DirectionalDerivatives
 from .flow.results import TrainingPass as TrainingPass
 from .flow.results import Transport as Transport
 from .flow.transforms import ColumnTransform as ColumnTransform
+from .objectives.error_bound import ErrorBound as ErrorBound
 from .objectives.fokker_planck import FokkerPlanck as FokkerPlanck
 from .objectives.reverse_kl import Evidence as Evidence
 from .objectives.reverse_kl import ReverseKL as ReverseKL

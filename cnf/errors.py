@@ -34,6 +34,12 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         ) from None
 
 
+def as_clause(error: Exception) -> str:
+    """Return an error's message as part of a longer sentence."""
+    message = str(error).rstrip(".")
+    return message[:1].lower() + message[1:]
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

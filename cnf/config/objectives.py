@@ -249,6 +249,9 @@ class FokkerPlanckConfig(ObjectiveConfig):
         1.0, description="Above 1, the times crowd towards the start."
     )
     emphasis: Weight = Field(0.0, description="Times count in proportion to t to this power.")
+    tolerance: Annotated[Positive, Field(lt=1)] = Field(
+        0.05, description="The bound on the total variation that still counts as converged."
+    )
 
 
 class GroundStateConfig(ObjectiveConfig):

@@ -96,7 +96,7 @@ def diffusion_at(
         return [_in_rows(diffusion(t, point.reshape(batch, *event)), x, per_sample=True)]
 
     (values,) = evaluate(x)
-    if len(values) != batch:
+    if len(values) != batch or not order:
         return Diffusion(values)
     frame = Frame(Diffusion(values).curvature if order == 2 else "none")
     jet = as_jet(propagate(evaluate, Jet(x, axes(x), None, frame))[0], frame, dim)

@@ -1,7 +1,7 @@
 """The Fokker-Planck equation of dX = b dt + sqrt(2 D) dW, as a loss for a flow."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,8 +15,10 @@ from cnf.flow.backends import Job
 from cnf.flow.estimators import Hutchinson
 from cnf.flow.model import CNF
 from cnf.flow.query import edges_of, even_knots
+from cnf.objectives import sde
 from cnf.objectives.base import Batch, Equation
 from cnf.objectives.diffusion import Diffusion, DiffusionLike, checked_diffusion, diffusion_at
+from cnf.objectives.error_bound import ErrorBound, error_bound
 
 # Up to this dimension, carrying Hessians along is cheaper than a solve from each saved point.
 _MOST_CARRIED_DIMENSIONS = 8
@@ -129,6 +131,43 @@ class FokkerPlanck(Equation):
             t = (t[..., 0] if t.ndim > len(lead) else t).expand(lead).reshape(-1)
         points = _Points(x.expand(shape).reshape(math.prod(lead), *flow.event_shape), t)
         return self._exact_residual(flow, points, self._coefficients(points, order=2)).reshape(lead)
+
+    def simulate(
+        self,
+        x: Tensor,
+        times: Sequence[float] | Tensor,
+        *,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """Return paths of dX = b dt + sqrt(2 D) dW, `(times, *x.shape)`, without gradients.
+
+        The method has weak order 2, and each path chooses its own steps.
+
+        Args:
+            x: The points at t = 0, `(paths, *event)`.
+            times: The times at which to return the paths, in any order.
+            generator: The source of the noise.
+
+        Raises:
+            InputError: If a path runs off to infinity, meets coefficients that are not finite, or
+                needs too many steps.
+        """
+        return sde.simulate(self, x, times, generator)
+
+    def error_bound(
+        self, flow: CNF, n: int = 512, *, generator: torch.Generator | None = None
+    ) -> ErrorBound:
+        """Bound the flow's error at every time up to its end, without knowing the true density.
+
+        It integrates the residual along simulated paths, by the Feynman-Kac formula. If
+        `stationary`, they start from the flow and run for as long as they take to decorrelate.
+
+        Args:
+            flow: The flow whose density is judged.
+            n: The number of paths.
+            generator: The source of the paths and of their times.
+        """
+        return error_bound(self, flow, whole_number("n", n, least=2), generator)
 
     def loss(self, flow: CNF, n: int, *, generator: torch.Generator | None = None) -> Tensor:
         """Return the mean loss of fresh samples.
@@ -279,12 +318,20 @@ class FokkerPlanck(Equation):
         shape = (x.shape[0], *event)
         return shaped("The drift", self.drift(t, x.reshape(shape)), shape).reshape(x.shape)
 
-    def _exact_residual(self, flow: CNF, points: _Points, terms: _Coefficients) -> Tensor:
-        _, score, second, rate = flow.directional_derivatives(
+    def _supported_residual(self, flow: CNF, x: Tensor, t: float | Tensor) -> Tensor:
+        """Return the residual at points `(batch, *event)`, or NaN where the density is zero."""
+        points = _Points(x, t)
+        return self._exact_residual(flow, points, self._coefficients(points, order=2), math.nan)
+
+    def _exact_residual(
+        self, flow: CNF, points: _Points, terms: _Coefficients, outside: float | None = None
+    ) -> Tensor:
+        log_prob, score, second, rate = flow.directional_derivatives(
             points.x, curvature=terms.diffusion.curvature, t=points.t
         )
         assert rate is not None
-        return self._first_order_terms(terms, score, rate) - terms.diffusion.contract_rows(second)
+        found = self._first_order_terms(terms, score, rate) - terms.diffusion.contract_rows(second)
+        return found if outside is None else found.masked_fill(log_prob == -math.inf, outside)
 
     def _first_order_terms(
         self, terms: _Coefficients, score: Tensor, rate: Tensor | float

@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from cnf.flow.model import CNF
 from cnf.plots.axes import DATA_COLOUR, MODEL_COLOUR, label_axes, view_limits
-from cnf.plots.flows import density, density_over_time, draw_positive, prob_laplacian
-from cnf.plots.tables import MOST_PAIRED_COLUMNS, pairs, scatter
+from cnf.plots.flows import density, draw_positive, prob_laplacian
+from cnf.plots.tables import MOST_PAIRED_COLUMNS, histogram, pairs, scatter
 from cnf.plots.view import View, ViewOptions
+
+_MANY_BLOCKS = 16
 
 
 def fit(
@@ -53,24 +56,51 @@ def fit(
     return figure
 
 
-def evolution(flow: CNF, times: Sequence[float], names: Sequence[str]) -> Figure:
-    """Return a figure of p at one time or at six; beyond two dimensions, of samples."""
-    rows, columns = (1, 1) if len(names) == 1 or len(times) == 1 else (2, 3)
+def evolution(
+    flow: CNF, times: Sequence[float], names: Sequence[str], particles: np.ndarray | None = None
+) -> Figure:
+    """Return a figure of p at one time or at six; beyond two dimensions, of samples.
+
+    Any simulated `particles`, `(times, particles, shown coordinates)`, are drawn over it. Panels
+    share their limits unless the density would fill little of one.
+    """
+    rows, columns = (1, 1) if len(times) == 1 else (2, 3)
     figure = _figure(2.5 + 3.5 * columns, 1.5 + 2.8 * rows)
     panels = figure.subplots(rows, columns, squeeze=False).ravel()
-    if len(names) > 2:
-        figure.suptitle(f"Samples: the first 2 of {len(names)} coordinates")
-        view = View(flow, times, names=names)
-        for ax, t in zip(panels, times, strict=True):
-            scatter(view.samples(t, 2000), ax, MODEL_COLOUR)
+    view = View(flow, times, names=names)
+    samples = [view.samples(t, 2000)[:, :2] for t in times]
+    clouds = samples if particles is None else np.concatenate([samples, particles], 1)
+    own = np.array([[view_limits(values) for values in cloud.T] for cloud in clouds])
+    shared = np.stack([own[..., 0].min(0), own[..., 1].max(0)], -1)
+    fills = (np.ptp(own, axis=-1) > np.ptp(shared, axis=-1) / 4).all(0)
+    limits = np.where(fills[:, None], shared, own)
+    coarser = 48 if len(names) == 2 and len(flow.blocks) > _MANY_BLOCKS else None
+    for index, (ax, t) in enumerate(zip(panels, times, strict=True)):
+        if len(names) > 2:
+            scatter(samples[index], ax, MODEL_COLOUR)
             label_axes(ax, names)
-            title = f"t = {t:.3g}" if len(times) > 1 else ""
-            ax.set(title=title, xlim=view.limits[0], ylim=view.limits[1])
-    elif len(times) > 1:
-        density_over_time(flow, times, names=names, ax=panels)
-    else:
-        density(flow, t=times[0], names=names, ax=panels[0])
+        else:
+            density(flow, t=t, names=names, limits=limits[index], resolution=coarser, ax=ax)
+        if particles is not None:
+            _draw_particles(particles[index], limits[index], len(names), ax)
+        ax.set(**dict(zip(("xlim", "ylim"), limits[index], strict=False)))
+        ax.set_title(f"t = {t:.3g}" if len(times) > 1 else "")
+    if len(names) > 2:
+        beside = "" if particles is None else " (orange) and simulated particles (blue)"
+        figure.suptitle(f"Samples{beside}:\nthe first 2 of {len(names)} coordinates")
+    elif particles is not None:
+        colour = "blue" if len(names) == 1 else "white"
+        figure.suptitle(f"The flow's density, and simulated particles ({colour})")
     return figure
+
+
+def _draw_particles(points: np.ndarray, limits: np.ndarray, dim: int, ax: Axes) -> None:
+    if dim == 1:
+        histogram(points[:, 0], tuple(limits[0]), ax, DATA_COLOUR, "particles")
+    elif dim == 2:  # Few enough to leave the density visible.
+        ax.scatter(*points[:400].T, s=3, color="white", alpha=0.8, linewidths=0)
+    else:
+        scatter(points[:2000], ax, DATA_COLOUR)
 
 
 def wave_function(flow: CNF, names: Sequence[str]) -> Figure:

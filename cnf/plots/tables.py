@@ -72,7 +72,7 @@ def pairs(
         panel = panels[row, column]
         if row == column:
             outlines = [
-                _histogram(values[:, row], limits[row], panel, colour, label)
+                histogram(values[:, row], limits[row], panel, colour, label)
                 for values, colour, label in styles
             ]
             drawn[row, row] = outlines[0]
@@ -132,7 +132,7 @@ def scatter(points: np.ndarray, ax: Axes, colour: str) -> PathCollection:
     return ax.scatter(points[:, 0], points[:, 1], s=size, color=colour, alpha=0.5, linewidths=0)
 
 
-def _histogram(values: np.ndarray, limits: Limits, ax: Axes, colour: str, label: str) -> StepPatch:
+def histogram(values: np.ndarray, limits: Limits, ax: Axes, colour: str, label: str) -> StepPatch:
     """Draw a normalised histogram. Values beyond `limits` still count towards its total of one."""
     values = values[~np.isnan(values)]
     bins = int(np.clip(np.sqrt(len(values)), 5, 40))

@@ -10,6 +10,9 @@ from cnf.runs.format import Manifest
 _LINES = {
     "mean_square_residual": ("Mean square residual", ".2e"),
     "kl": ("KL(exact || flow)", ".2e"),
+    "kl_bound": ("Bound on KL(true || flow)", ".2e"),
+    "total_variation_bound": ("Bound on the total variation", ".2e"),
+    "mixing_span": ("Span of the test of mixing", ".3g"),
     "energy": ("Energy", ".6f"),
     "exact_energy": ("Exact energy", ".6f"),
     "energy_variance": ("Variance of the local energy", ".2e"),
@@ -19,6 +22,7 @@ _LINES = {
     "samples": ("Samples", ","),
     "mode_shares": ("Samples by mode", ".1%"),
 }
+_UNLISTED = ("converged", "advice", "mixed")
 
 
 def held_out_result(metrics: dict[str, Any]) -> dict[str, Any] | None:
@@ -70,7 +74,7 @@ def describe_run(folder: Path, manifest: Manifest, metrics: dict[str, Any]) -> s
 def _describe_solution(solution: dict[str, Any]) -> str:
     lines = []
     for key in _LINES | solution:
-        if key in solution and key not in ("converged", "advice") and not key.endswith("_error"):
+        if key in solution and key not in _UNLISTED and not key.endswith("_error"):
             label, form = _LINES.get(key, (key.replace("_", " ").capitalize(), ".4g"))
             values = solution[key] if isinstance(solution[key], list) else [solution[key]]
             shown = ", ".join("not finite" if u is None else format(u, form) for u in values)

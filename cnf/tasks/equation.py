@@ -126,7 +126,6 @@ class EquationTask(Task, Generic[_Equation]):
     @torch.no_grad()
     def report(self, run: Run) -> dict[str, Any]:
         flow = saved_flow(run).flow()
-        flow.transform = flow.transform if self.transform.bounded else None
         solution = self.measure(flow, self.config.train.evaluation_samples)
         if not solution.get("converged", True):
             solution["advice"] = self.advice(solution)

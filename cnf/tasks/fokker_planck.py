@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
+import safetensors.numpy
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
@@ -11,20 +12,24 @@ from torch import Tensor
 from cnf.config.objectives import FokkerPlanckConfig
 from cnf.config.references import imported
 from cnf.config.root import Config
+from cnf.data.files import atomic_write
 from cnf.errors import InputError
+from cnf.flow.backends import Job, builds_quickly
 from cnf.flow.model import CNF
 from cnf.objectives.diffusion import diffusion_at
 from cnf.objectives.fokker_planck import FokkerPlanck
 from cnf.plots import overview
 from cnf.problems.catalog import DoubleWell, OrnsteinUhlenbeck
 from cnf.problems.densities import Estimate, kl_divergence
+from cnf.runs import format as layout
 from cnf.runs.builder import converged_solver
 from cnf.runs.run import Run
+from cnf.tasks import convergence
 from cnf.tasks.equation import EquationTask, TrialCall, with_error
 
 # The exact residual costs one direction a coordinate, so it is measured on fewer samples.
 _MOST_RESIDUAL_NUMBERS = 2**15
-_FRACTIONS_SHOWN = (0, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)  # of the time span
+_FEW_BLOCKS = 4  # Beyond so many, a solve is dear enough to take fewer samples, and to compile.
 
 
 class FokkerPlanckTask(EquationTask[FokkerPlanck]):
@@ -42,7 +47,8 @@ class FokkerPlanckTask(EquationTask[FokkerPlanck]):
         if isinstance(diffusion, list) and len(diffusion) != dim:
             raise InputError(f"objective.diffusion has {len(diffusion)} entries; give it {dim}.")
         functions = {"drift": keys.drift.build(dim), "diffusion": diffusion}
-        return FokkerPlanck(**keys.options | functions)
+        options = {key: value for key, value in keys.options.items() if key != "tolerance"}
+        return FokkerPlanck(**options | functions)
 
     def trial_calls(self, t: Tensor, x: Tensor) -> Iterator[TrialCall]:
         n, dim = x.shape
@@ -54,22 +60,43 @@ class FokkerPlanckTask(EquationTask[FokkerPlanck]):
     def measure(self, flow: CNF, n: int) -> dict[str, Any]:
         equation, like, (dim,) = self.equation, next(flow.parameters()), flow.event_shape
         generator = self.fresh_generator(flow)
-        count = min(n, max(_MOST_RESIDUAL_NUMBERS // dim, 16))
+        dearness = max(len(flow.blocks) // _FEW_BLOCKS, 1)
+        count = min(n, max(_MOST_RESIDUAL_NUMBERS // dim // dearness**2, 16 * min(dearness, 8)))
+        assessed = convergence.assess(equation, flow, self.config, self.fresh_generator(flow))
+        self._problem = assessed.problem
+        self.arrays = {} if assessed.particles is None else {"particles": assessed.particles}
         t = like.new_full((count,), flow.t1)
         t = t if equation.stationary else t.uniform_(0, flow.t1, generator=generator)
         residual = equation.residual(flow, flow.sample(count, t=t, generator=generator), t)
         found = with_error("mean_square_residual", Estimate.of(residual.square()))
         if (known := self._known_solution(dim, t)) is not None:
             precise = copy.deepcopy(flow).to("cpu", torch.float64)
-            precise.solver = converged_solver(torch.float64)
+            precise.solver, precise.compiled = converged_solver(torch.float64), False
+            n = max(n // dearness, min(n, 512))
             distance = kl_divergence(known, precise, n, self.fresh_generator(precise))
             found |= with_error("kl", distance)
-        return found
+        return found | assessed.entries
+
+    def advice(self, solution: dict[str, Any]) -> str:
+        return convergence.advice(solution, self._problem, self.config)
+
+    def report(self, run: Run) -> dict[str, Any]:
+        entries = super().report(run)
+        with atomic_write(run.folder / layout.DATA) as scratch:  # now with the simulated particles
+            scratch.write_bytes(safetensors.numpy.save(self.arrays))
+        return entries
 
     @classmethod
     def figure(cls, run: Run, flow: CNF) -> Figure:
-        fractions = (1,) if run.config["objective"]["stationary"] else _FRACTIONS_SHOWN
-        return overview.evolution(flow, [flow.t1 * each for each in fractions], run.columns)
+        shares = (1,) if run.config["objective"]["stationary"] else convergence.SHARES_SHOWN
+        particles = None
+        if (path := run.folder / layout.DATA).exists():
+            with layout.reading(path):
+                particles = safetensors.numpy.load(path.read_bytes()).get("particles")
+        if len(flow.blocks) > _FEW_BLOCKS:
+            flow.compiled = builds_quickly(flow, [Job("log_prob")])
+        times = [flow.t1 * share for share in shares]
+        return overview.evolution(flow, times, run.columns, particles)
 
     def _known_solution(self, dim: int, t: Tensor) -> Any:
         """Return a built-in drift's exact density, if it holds for this start and domain."""
