@@ -95,8 +95,7 @@ def _why_unmixed(reaches: list[float]) -> str:
 
 
 def _memory(before: Tensor, after: Tensor) -> tuple[float, bool]:
-    """Return the two clouds' largest canonical correlation, and whether they pass as independent
-    draws of one distribution.
+    """Return two clouds' canonical correlation, and if they pass as independent and alike.
 
     The features are the coordinates, and the cells of a partition that gives outliers their own.
     """
@@ -122,7 +121,7 @@ def _memory(before: Tensor, after: Tensor) -> tuple[float, bool]:
 
 
 def _cells(points: Tensor, count: int) -> Tensor:
-    """Label points by their nearest centre. Half the centres are the points farthest from the rest."""
+    """Label points by their nearest centre. Half the centres are outliers."""
     columns = points.T.contiguous()
     nearest = points.new_full((len(points),), math.inf)
     labels = torch.zeros_like(nearest, dtype=torch.long)

@@ -132,7 +132,7 @@ def bound_from_paths(
     generator: torch.Generator | None,
     mixing: Equilibrium | None = None,
 ) -> ErrorBound:
-    """Return the bound from n paths, each seen at so many times. A stationary one needs `mixing`."""
+    """Return the bound from n paths, seen at so many times. `mixing` is for stationary ones."""
     span = flow.t1 if mixing is None else mixing.span
     if mixing is not None and not mixing.mixed:
         return no_bound(span, mixing.problem)

@@ -3,7 +3,7 @@
 A step is an Euler step to its midpoint, and then one whose b and D are extrapolated from those two
 points. That has weak order 2 without derivatives of either, and order 1 only where a singular D
 turns with x. Each path sizes its next step by its last, so that the size is independent of the
-step's own noise. Tensors here have the paths last, which makes few coordinates several times faster.
+step's own noise. Tensors here have the paths last, which is faster for few coordinates.
 """
 
 import math
@@ -111,7 +111,7 @@ class Paths:
         """Move on to a time, or one for each path, by steps up to `longest`; return the points."""
         whole = _State(*(part.clone() for part in self.state))
         count = len(whole.t)
-        end = torch.as_tensor(until, dtype=torch.float64, device=whole.t.device).expand(count)
+        end = torch.as_tensor(until, dtype=torch.float64, device=whole.t.device).maximum(whole.t)
         rows = torch.arange(count, device=end.device)
         step = self.state.step if self.steps else end.max().expand(count)
         state = self.state._replace(step=step.clamp(max=longest))

@@ -1,0 +1,111 @@
+"""The Feynman-Kac bound against errors that are known in closed form."""
+
+import math
+
+import pytest
+import torch
+from torch import distributions, nn
+
+import cnf
+
+
+def seeded():
+    return torch.Generator().manual_seed(0)
+
+
+class Shift(nn.Module):
+    """A velocity that depends on time alone."""
+
+    def __init__(self, velocity):
+        super().__init__()
+        self.velocity = velocity
+
+    def forward(self, t, z):
+        return self.velocity(t) + 0 * z
+
+
+def normal_errors(shift):
+    """Return the KL and the total variation between unit normals so far apart."""
+    return shift**2 / 2, math.erf(shift / 2 / math.sqrt(2))
+
+
+def assert_bounds(bound, errors, looseness):
+    kl, variation = errors
+    assert kl - 3 * bound.kl_standard_error <= bound.kl <= looseness**2 * kl
+    least = variation - 3 * bound.total_variation_standard_error
+    assert least <= bound.total_variation <= looseness * variation
+
+
+RELAXING = cnf.FokkerPlanck(lambda t, x: -x, 1.0)  # It leaves a standard normal as it is.
+
+
+@pytest.mark.parametrize("speed", [1e-5, 0.1, 1.0])
+def test_a_drifting_normal_is_bounded_closely(speed):
+    flow = cnf.CNF([Shift(lambda t: speed)] * 3, 1, knots=[0.1, 0.3]).double()
+    assert_bounds(RELAXING.error_bound(flow, generator=seeded()), normal_errors(speed), 1.6)
+
+
+def test_an_error_that_is_gone_by_the_end_still_counts():
+    flow = cnf.CNF(Shift(lambda t: 0.2 * math.pi * (math.pi * t).cos()), 1)
+    assert_bounds(RELAXING.error_bound(flow, generator=seeded()), normal_errors(0.2), 1.6)
+
+
+def test_an_exact_flow_has_no_error():
+    bound = RELAXING.error_bound(cnf.CNF(Shift(lambda t: 0.0), 3), 32, generator=seeded())
+    assert bound.kl < 1e-10
+    assert bound.total_variation < 1e-5
+
+
+def test_a_singular_diffusion():
+    pde = cnf.FokkerPlanck(lambda t, x: torch.stack([x[:, 1], -x[:, 0] - x[:, 1]], 1), [0.0, 1.0])
+    flow = cnf.CNF(Shift(lambda t: 0.1), 2)
+    assert_bounds(pde.error_bound(flow, generator=seeded()), normal_errors(0.1 * 2**0.5), 1.6)
+
+
+def test_a_bounded_coordinate_with_a_diffusion_that_depends_on_it():
+    """The logarithm of x relaxes as above."""
+    pde = cnf.FokkerPlanck(lambda t, x: x * (1 - x.log()), lambda t, x: x.square())
+    flow = cnf.CNF(Shift(lambda t: 0.1), 1, transform=cnf.ColumnTransform(1, lower=[0.0]))
+    assert_bounds(pde.error_bound(flow, generator=seeded()), normal_errors(0.1), 1.6)
+
+
+def test_a_mixture_that_stands_still_while_it_should_spread():
+    def mixture(scale):
+        parts = distributions.Normal(torch.tensor([-1.5, 1.5]), scale)
+        return distributions.MixtureSameFamily(distributions.Categorical(torch.ones(2)), parts)
+
+    grid = torch.linspace(-8, 8, 1601)
+    true, still = mixture(1.2**0.5).log_prob(grid), mixture(1.0).log_prob(grid)
+    kl, gap = (true.exp() * (true - still)).sum(), (true.exp() - still.exp()).abs().sum()
+    flow = cnf.CNF(Shift(lambda t: 0.0), 1, base=mixture(1.0))
+    bound = cnf.FokkerPlanck(lambda t, x: 0 * x, 0.1).error_bound(flow, generator=seeded())
+    assert_bounds(bound, (kl / 100, gap / 200), 1.6)
+
+
+def test_a_stationary_density_is_judged_over_the_span_of_its_mixing():
+    pde = cnf.FokkerPlanck(lambda t, x: -x / 100, 0.01, stationary=True)
+    bound = pde.error_bound(cnf.CNF(Shift(lambda t: 0.05), 1), generator=seeded())
+    assert 100 < bound.span < 1000
+    assert_bounds(bound, normal_errors(0.05), 3)
+
+
+def test_there_is_no_bound_where_paths_leave_the_support():
+    flow = cnf.CNF(Shift(lambda t: 0.0), 1, base=distributions.Uniform(0.0, 1.0))
+    bound = cnf.FokkerPlanck(lambda t, x: 0 * x, 0.1).error_bound(flow, 64, generator=seeded())
+    assert (bound.kl, bound.total_variation) == (math.inf, 1.0)
+    assert "support" in bound.problem
+
+
+def test_there_is_no_bound_where_a_jump_hides_the_residual():
+    """The residual is 1 at every point but the kink, which makes up for that."""
+    flow = cnf.CNF(Shift(lambda t: 0.0), 1, base=distributions.Laplace(0.0, 1.0))
+    pde = cnf.FokkerPlanck(lambda t, x: -2 * x.sign(), 1.0)
+    bound = pde.error_bound(flow, 64, generator=seeded())
+    assert (bound.kl, bound.total_variation) == (math.inf, 1.0)
+    assert "jump" in bound.problem
+
+
+def test_there_is_no_bound_if_a_solve_fails():
+    flow = cnf.CNF(lambda t, z: 5 * z**3, 1)
+    bound = RELAXING.error_bound(flow, 16, generator=seeded())
+    assert (bound.kl, bound.total_variation) == (math.inf, 1.0)
