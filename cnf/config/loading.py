@@ -170,7 +170,10 @@ def all_keys(section: type[Section], prefix: str = "") -> list[str]:
 def _explain(fault: ErrorDetails, places: dict[KeyPath, str], name: str) -> str:
     """Return a validation error as one sentence: the place, the key, the fault and the remedy."""
     (path, section), value = _located(fault["loc"]), fault["input"]
-    if fault["type"].startswith("union_tag"):
+    untagged = value if fault["type"] == "union_tag_not_found" else {}
+    if unknown := [key for key in untagged if key not in section.all_fields()]:  # such as `knd`
+        fault, path = {**fault, "type": "extra_forbidden"}, (*path, unknown[0])
+    elif fault["type"].startswith("union_tag"):
         path = (*path, "kind")
     known = [path[:length] for length in range(len(path), 0, -1) if path[:length] in places]
     below = [keys for keys in places if path and keys[: len(path)] == path]

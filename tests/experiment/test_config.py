@@ -89,6 +89,10 @@ def test_solver_keys_left_out_suit_those_given(load, solver, method, steps, adjo
     ("text", "message"),
     [
         ("train:\n  stpes: 5", r"line 3: unknown key 'train\.stpes'; did you mean 'steps'\?"),
+        (
+            "objective: {kind: ground_state, potential: {knd: quartic}}",
+            r"line 2: unknown key 'objective\.potential\.knd'; did you mean 'kind'\?",
+        ),
         ("learning_rate: 1", r"line 2: unknown key .* belongs at train\.learning_rate"),
         ("train: {steps:5}", "space after the colon"),
         ("seed: 1\nseed: 2", "line 3: key 'seed' repeats the one on line 2"),
