@@ -238,7 +238,7 @@ def test_one_byte_after_megabytes_of_other_accents_settles_the_encoding(
 @pytest.mark.filterwarnings("error")
 def test_utf_8_with_little_ascii_is_not_taken_for_latin_1(read, monkeypatch):
     monkeypatch.setattr(files, "LONGEST_LINE", 70_000)
-    assert set(read("site,xy\n" + "東京都,1\n" * 30_000 + "大阪,2\n").text(0)) == {"東京都", "大阪"}
+    assert set(read("site,xy\n" + "東京都,1\n" * 40_000 + "大阪,2\n").text(0)) == {"東京都", "大阪"}
 
 
 def test_latin_1_that_is_also_valid_utf_16_is_read_as_latin_1(read):
