@@ -39,7 +39,7 @@ def contenders(case: str) -> tuple[nn.Module, Callable[[], Tensor], Callable[[],
     field, x = make(), torch.randn(batch, *event)
     flow = cnf.CNF(field, event, solver=cnf.Solver("rk4", steps=STEPS, adjoint="direct"))
     # Through torch's own layer norm, nested autograd would give wrong numbers.
-    log_prob = partial(nested_log_prob, getattr(field, "spelt_out", field), steps=STEPS)
+    log_prob = partial(nested_log_prob, getattr(field, "decomposed", field), steps=STEPS)
     return (
         field,
         lambda: flow.derivatives(x).log_prob_laplacian,

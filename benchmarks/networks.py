@@ -44,7 +44,7 @@ class Normed(nn.Module):
     def forward(self, t: Tensor, z: Tensor) -> Tensor:
         return self.leave(F.gelu(self.norm(self.enter(with_time(t, z)))))
 
-    def spelt_out(self, t: Tensor, z: Tensor) -> Tensor:
+    def decomposed(self, t: Tensor, z: Tensor) -> Tensor:
         """The same, for nested autograd, which is wrong through torch's own layer norm."""
         h = self.enter(with_time(t, z))
         h = h - h.mean(-1, keepdim=True)

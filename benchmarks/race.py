@@ -93,16 +93,16 @@ def tables(results: Results, rate: float) -> str:
         each = [f"{row[name].seconds * 1e3:,.0f}" if name in row else "not run" for name in runners]
         times.append([case, job, *each, f"**{speed_up:.1f}**"])
         least = min(row[peer].peak_megabytes for peer in PEERS if peer in row)
-        share = CASES[case].flops(job) / ours.seconds / rate
+        fraction = CASES[case].flops(job) / ours.seconds / rate
         first_calls = [f"{row[name].first_call:.1f}" for name in ("cold", "toolkit")]
         memory = [f"{ours.peak_megabytes:,.0f}", f"{least:,.0f}"]
-        costs.append([case, job, *first_calls, *memory, f"{share:.0%}"])
+        costs.append([case, job, *first_calls, *memory, f"{fraction:.0%}"])
     of_times = (
         "Case | Job | Toolkit, ms | Uncompiled | torchdiffeq | JAX, folx | JAX, jvp | Speed-up"
     )
     of_costs = (
         "Case | Job | First call, s | From the disk's cache, s | Peak memory, MB | "
-        f"Leanest peer's, MB | Share of {rate / 1e9:,.0f} GFLOP/s"
+        f"Leanest peer's, MB | Fraction of {rate / 1e9:,.0f} GFLOP/s"
     )
     return f"{markdown(of_times, times)}\n\n{markdown(of_costs, costs)}"
 

@@ -37,8 +37,8 @@ def report(steps: list[int], batch: int) -> None:
         peaks = [in_own_process(measure, adjoint, count, batch) for count in steps]
         growth[adjoint] = peaks[-1] - peaks[0]
         columns = "".join(f"{n:6} steps {mb:6.0f} MB" for n, mb in zip(steps, peaks, strict=True))
-        share = growth[adjoint] / growth["direct"]
-        print(f"{adjoint:10}{columns}   growth {share:6.1%} of direct's", flush=True)
+        ratio = growth[adjoint] / growth["direct"]
+        print(f"{adjoint:10}{columns}   growth {ratio:6.1%} of direct's", flush=True)
 
 
 if __name__ == "__main__":

@@ -10,9 +10,13 @@ _SAMPLES_SHOWN = 8
 class SolverError(RuntimeError):
     """A failed solve. Its message names a remedy.
 
-    Attributes:
+    Args:
+        problem: What went wrong.
+        remedy: What the user can do about it.
         time: The time of the failure. With times per sample, it is that of the first sample named.
         samples: The indices in the batch of the samples at fault.
+
+    The last two are kept as attributes.
     """
 
     def __init__(self, problem: str, remedy: str, time: float, samples: Iterable[int]) -> None:
@@ -25,7 +29,7 @@ class SolverError(RuntimeError):
         return f"{problem} at t = {self.time:.6g}{_name_samples(self.samples)}: {remedy}."
 
     def renumbered(self, offset: int) -> Self:
-        """The same error for a batch that began at row `offset` of a larger one."""
+        """Return the same error for a batch that began at row `offset` of a larger one."""
         problem, remedy = self.args[:2]
         return type(self)(problem, remedy, self.time, [i + offset for i in self.samples])
 

@@ -124,7 +124,7 @@ class GaussianMixture:
         volume = self.means.shape[1] * math.log(2 * math.pi * self.scale**2) / 2
         return math.log(self.weights.sum()) + volume
 
-    def shares(self, x: Tensor) -> list[float]:
+    def mode_fractions(self, x: Tensor) -> list[float]:
         """Return the fraction of the points that lies nearest to each mean."""
         nearest = self._squared_distances(x).argmin(-1)
         return (nearest.bincount(minlength=len(self.means)) / len(x)).tolist()

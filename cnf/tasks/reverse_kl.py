@@ -36,6 +36,6 @@ class ReverseKLTask(EquationTask[ReverseKL]):
             found |= {
                 "exact_log_z": target.log_z,
                 "log_z_error": finite(evidence.log_z - target.log_z),
-                "mode_shares": target.shares(samples),
+                "mode_shares": target.mode_fractions(samples),
             }
         return found

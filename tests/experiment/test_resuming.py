@@ -244,7 +244,7 @@ def test_resuming_writes_a_damaged_run_again(quick):
     assert weights.read_bytes() == whole
 
 
-def test_the_seconds_of_earlier_sittings_count(quick):
+def test_the_seconds_of_earlier_attempts_count(quick):
     config = quick(train={"steps": 100, "seconds": 1e6})
     interrupt(config, "out", 5)
     store = checkpoints.Checkpoints(Path("out/checkpoints"))

@@ -66,7 +66,7 @@ def test_field_matches_nested_autograd_and_finite_differences(name):
     make, event = FIELDS[name]
     field, x = make().double(), points(2, *event).requires_grad_()
     flow = cnf.CNF(field, event, solver=cnf.Solver("rk4", steps=1))
-    expected = oracle.flow_derivatives(getattr(field, "spelt_out", field), x, 1)
+    expected = oracle.flow_derivatives(getattr(field, "decomposed", field), x, 1)
     found = flow.derivatives(x)
     assert_close(flow.log_prob(x), expected.log_prob)
     assert_close(found.score.flatten(1), expected.score)
@@ -227,7 +227,7 @@ def test_dropout_and_batch_norm_work_in_eval_mode():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_a_layer_norm_that_cannot_be_spelt_out_is_refused():
+def test_a_layer_norm_that_cannot_be_decomposed_is_refused():
     flow = cnf.CNF(script(around(nn.LayerNorm(6))), 2, solver=FIXED)
     with pytest.raises(ValueError, match="NativeLayerNorm"):
         flow.derivatives(points(3, 2))

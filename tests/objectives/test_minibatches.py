@@ -78,7 +78,7 @@ def test_the_parts_of_three_processes_add_up_to_the_loss_of_one(spent):
     flow.trace = cnf.Hutchinson(2)
     options = {"noise": 0.3, "warm_start": 0.5, "pairing": "optimal_transport", "kinetic": 0.1}
 
-    def loss(team):
-        return Likelihood(rows, rows, 20, **options).loss(flow, seeded(), spent, team)
+    def loss(group):
+        return Likelihood(rows, rows, 20, **options).loss(flow, seeded(), spent, group)
 
     assert_close(sum(loss(ProcessGroup(rank, 3)) for rank in range(3)), loss(ProcessGroup()))

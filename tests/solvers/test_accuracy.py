@@ -40,7 +40,10 @@ def measured_interpolant_order(method):
     """Within one step from an exact state, an interpolant of order q errs by O(h^(q + 1))."""
 
     def error(size):
-        times, solver = [1 + share * size for share in (0.2, 0.5, 0.8)], Solver(method, steps=1)
+        times, solver = (
+            [1 + fraction * size for fraction in (0.2, 0.5, 0.8)],
+            Solver(method, steps=1),
+        )
         saved = solve(spiral, spiral_solution(1), 1, 1 + size, solver, save_at=times).saved
         return (saved - torch.stack([spiral_solution(t) for t in times])).norm()
 

@@ -87,8 +87,8 @@ def test_any_direction_shape_and_save_times(adjoint, data):
     shape = data.draw(st.sampled_from([(), (batch,)]))
     t0 = torch.randn(shape, dtype=torch.float64)
     t1 = t0 + torch.randn(shape, dtype=torch.float64).sign() * (0.2 + torch.rand(shape))
-    shares = data.draw(st.lists(st.sampled_from([0, 0.2, 0.5, 0.9, 1]), max_size=3))
-    save_at = t0 + double(shares).reshape(-1, *[1] * len(shape)) * (t1 - t0)
+    fractions = data.draw(st.lists(st.sampled_from([0, 0.2, 0.5, 0.9, 1]), max_size=3))
+    save_at = t0 + double(fractions).reshape(-1, *[1] * len(shape)) * (t1 - t0)
     moving = [t.requires_grad_() for t in (t0, t1, save_at) if data.draw(st.booleans())]
     solver = tight("tsit5", adjoint, steps=data.draw(st.sampled_from([None, 24])))
 
@@ -103,10 +103,10 @@ def test_any_direction_shape_and_save_times(adjoint, data):
         return [part * rows(w * (t.sin() - t0.sin()), part).exp() for part in y0]
 
     solution = solve(f, y0, t0, t1, solver, args=(w,), save_at=save_at)
-    found = [*solution.y, *(part[i] for i in range(len(shares)) for part in solution.saved)]
+    found = [*solution.y, *(part[i] for i in range(len(fractions)) for part in solution.saved)]
     expected = [part for t in (t1, *save_at) for part in exact(t)]
     assert_close(found, expected, rtol=1e-6, atol=1e-7)
-    assert [part.shape for part in solution.saved] == [(len(shares), *part.shape) for part in y0]
+    assert [part.shape for part in solution.saved] == [(len(fractions), *part.shape) for part in y0]
 
     cotangents = [torch.randn_like(part) for part in expected]
     found, expected = (

@@ -33,8 +33,8 @@ def die_after(calls, first_call):
     sys.setprofile(count)
 
 
-def sitting(config, out, calls, first_call):
-    """Return whether the training was killed. A fork spares each sitting the imports."""
+def attempt(config, out, calls, first_call):
+    """Return whether the training was killed. A fork spares each attempt the imports."""
     if (child := os.fork()) == 0:
         try:
             die_after(calls, first_call)
@@ -52,12 +52,12 @@ def main(config, out, seed):
     torch.set_num_threads(1)
     train.draw_figures = lambda run: []
     chance = random.Random(seed)
-    sitting(config, out, chance.randrange(60), "Checkpointer")  # in the first save
+    attempt(config, out, chance.randrange(60), "Checkpointer")  # in the first save
     for _ in range(6):
-        sitting(config, out, chance.randrange(8000), "Checkpointer")
+        attempt(config, out, chance.randrange(8000), "Checkpointer")
     for _ in range(3):
-        assert sitting(config, out, chance.randrange(150), "write_run")  # while publishing
-    assert not sitting(config, out, sys.maxsize, "")
+        assert attempt(config, out, chance.randrange(150), "write_run")  # while publishing
+    assert not attempt(config, out, sys.maxsize, "")
 
 
 if __name__ == "__main__":

@@ -50,9 +50,9 @@ SMALL = {
 }
 
 
-def descent_of(case, team):
+def descent_of(case, group):
     config = load_config(SMALL | CASES[case])
-    descent = prepare(config, Budget(1, None), team, Path(), None).trainer.descent
+    descent = prepare(config, Budget(1, None), group, Path(), None).trainer.descent
     chance = torch.Generator().manual_seed(0)
     for weight in descent.weights:  # away from the identity, where most gradients vanish
         weight.data.normal_(0, 0.3, generator=chance)
@@ -64,16 +64,16 @@ def gradient(descent):
     return torch.cat([loss[None], *(part.flatten() for part in gradients)])
 
 
-def after_one_process_fails(team):
+def after_one_process_fails(group):
     """It fails before the batch's mean is taken, and before a random draw that the other makes."""
-    descent = descent_of("random directions", team)
+    descent = descent_of("random directions", group)
     equation, faults = descent.objective.equation, []
     drift = equation.drift
 
     def failing(t, x):
         raise SolverError("It failed", "give up", 0.0, [])
 
-    equation.drift = drift if team.leads else failing
+    equation.drift = drift if group.leads else failing
     try:
         descent.differentiate(0.25)
     except BadBatchError as fault:
@@ -82,11 +82,11 @@ def after_one_process_fails(team):
     return faults, gradient(descent), descent.state_dict()["generator"]
 
 
-def interrupted(team):
+def interrupted(group):
     step, steps = Descent.step, iter(range(1, 1000))
 
     def signalling(*arguments):
-        if next(steps) == 25 and not team.leads:
+        if next(steps) == 25 and not group.leads:
             os.kill(os.getpid(), signal.SIGINT)
         return step(*arguments)
 
@@ -106,9 +106,9 @@ def refused():
         return str(error)
 
 
-def after_the_leader_fails(team):
+def after_the_leader_fails(group):
     try:
-        distributed.from_leader(team, lambda: 1 / 0)
+        distributed.from_leader(group, lambda: 1 / 0)
     except (ZeroDivisionError, TrainingError) as error:
         return type(error).__name__, str(error)
 
@@ -132,20 +132,21 @@ def main():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     before = on_their_own([0])
     run = cnf.train("config.yaml", "whole")
-    team, _ = distributed.join("cpu")
+    group, _ = distributed.join("cpu")
     seen = {
         "on their own": [before, on_their_own([0, 1])],
-        "gradients": {case: gradient(descent_of(case, team)) for case in CASES},
+        "gradients": {case: gradient(descent_of(case, group)) for case in CASES},
         "alone": {
-            case: gradient(descent_of(case, SINGLE_PROCESS)) for case in list(CASES)[team.rank :: 2]
+            case: gradient(descent_of(case, SINGLE_PROCESS))
+            for case in list(CASES)[group.rank :: 2]
         },
-        "failure": after_one_process_fails(team),
+        "failure": after_one_process_fails(group),
         "run": [str(run.folder), run.flow.state_dict()],
         "refusal": refused(),
-        "leader's failure": after_the_leader_fails(team),
-        "interrupt": interrupted(team),
+        "leader's failure": after_the_leader_fails(group),
+        "interrupt": interrupted(group),
     }
-    torch.save(seen, f"{team.rank}.pt")
+    torch.save(seen, f"{group.rank}.pt")
     cli.main(["train", "config.yaml", "--out=stopped", "--resume"])
 
 
