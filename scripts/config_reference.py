@@ -27,7 +27,7 @@ A table's defaults follow from its training rows and columns, by the rules in [F
 Every equation gets those of the last two columns.
 """
 _STATED = (
-    *("data", "model.dim", "objective.kind"),
+    *("data", "model.dim", "model.names", "objective.kind"),
     *("objective.drift", "objective.diffusion", "objective.stationary"),
 )
 _ABSENT = object()

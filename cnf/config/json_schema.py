@@ -56,7 +56,7 @@ def _family_schema(family: type[Variant]) -> Schema:
     kind = schema["properties"]["kind"] = {"description": family.model_fields["kind"].description}
     kind |= kinds
     if family.default_kind is None:
-        schema["required"] = ["kind"]
+        schema["anyOf"] = [{"required": [key]} for key in ("kind", "source")]
     else:
         kind["default"] = family.default_kind
     own = [{"type": "string", "pattern": ":"}] if "own" in family.kinds() else []

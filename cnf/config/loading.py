@@ -5,15 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from cnf.config.limits import require_room_to_train
+from cnf.config.references import CodeConfig
 from cnf.config.root import Config
 from cnf.config.sections import Section, Variant
 from cnf.config.types import not_a_choice
-from cnf.config.yaml_text import MAX_CHARACTERS, KeyPath, parse_yaml
+from cnf.config.yaml_text import MAX_CHARACTERS, KeyPath, dump_yaml, parse_yaml, unquoted
 from cnf.data.files import expanded, read_text
 from cnf.errors import InputError, quoted, suggestion
 
@@ -66,7 +66,7 @@ def dump_config(config: Config, folder: Path) -> str:
         on_disk = isinstance(config.data.path, str | os.PathLike)
         plain["data"] = {"path": config.data.path if on_disk else None} | plain["data"]
     plain = _with_paths(plain, Config, lambda path: _relative(path, folder))
-    return yaml.safe_dump(_without_objects(plain), sort_keys=False, allow_unicode=True)
+    return dump_yaml(_without_objects(plain))
 
 
 def anchor_paths(raw: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -84,6 +84,8 @@ def _with_paths(raw: Any, section: type[Section], change: Callable[[Path], str])
             changed[key] = _with_paths(value, inner, change)
         elif key == "path" and isinstance(value, str | os.PathLike):
             changed[key] = change(Path(value))
+        elif key == "diffusion" and isinstance(value, Mapping):
+            changed[key] = _with_paths(value, CodeConfig, change)
         elif key in ("source", "diffusion") and isinstance(value, str) and ".py:" in value:
             file, _, name = value.rpartition(":")
             changed[key] = f"{change(Path(file))}:{name}"
@@ -130,8 +132,8 @@ def _parse_override(override: str) -> tuple[tuple[str, ...], Any]:
             f"{quoted(override)} is not an override; write KEY=VALUE, such as train.steps=500."
         )
     if text.lstrip().startswith(("[", "{", '"', "'")) or text.strip() in ("", "null", "~"):
-        return keys, parse_yaml(text, f"The override {quoted(override)}")[0]
-    return keys, text  # as it is, for paths and separators that YAML would trip over
+        return keys, parse_yaml(text, f"The override {quoted(override)}", keys)[0]
+    return keys, unquoted(text, keys)  # YAML would trip over some paths and separators
 
 
 def _with_value(raw: Any, keys: tuple[str, ...], value: Any, section: type[Section] | None) -> Any:
@@ -139,6 +141,8 @@ def _with_value(raw: Any, keys: tuple[str, ...], value: Any, section: type[Secti
         return value
     if section is not None:
         raw = section.expand(raw)
+    elif keys[0] == "parameters" and raw is not None:
+        raw = CodeConfig.expand(raw)  # a diffusion, which is no section when it is numbers
     group = dict(raw) if isinstance(raw, Mapping) else {}
     inner = None if section is None else section.subsection(keys[0])
     return group | {keys[0]: _with_value(group.get(keys[0]), keys[1:], value, inner)}

@@ -1,14 +1,18 @@
 """The config's `model` section: the field, the base and the transform."""
 
 import math
-from typing import Annotated, Literal, Self
+from collections import Counter
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from cnf.config.fields import FieldConfig, MLPConfig, NetworkConfig
 from cnf.config.objectives import MixtureKeys
+from cnf.config.references import Parameters
 from cnf.config.sections import OneOf, Section, Variant, chosen
 from cnf.config.types import Count, Matrix, Names, Number, Numbers, Sizes, Source, choice
+from cnf.data.cells import is_number
 from cnf.errors import quoted
 
 _Limits = dict[str, list[Number | None]]
@@ -84,6 +88,7 @@ class RunBaseConfig(BaseConfig):
     kind: Literal["run"]
     path: str = Field(description="An earlier run, whose final density is copied into the new one.")
     source: Source = Field(None, description="That run's own base, if it has one.")
+    parameters: Parameters = {}
 
 
 class OwnBaseConfig(BaseConfig):
@@ -91,6 +96,7 @@ class OwnBaseConfig(BaseConfig):
     source: Source = Field(
         description="`file.py:name` of a torch distribution, or of a function that returns one."
     )
+    parameters: Parameters = {}
 
 
 class BlocksConfig(NetworkConfig):
@@ -105,7 +111,10 @@ class BlocksConfig(NetworkConfig):
 
 class ModelConfig(BlocksConfig):
     dim: Annotated[Count, Field(le=10**5)] | None = Field(
-        None, description="The number of coordinates. An equation needs it."
+        None, description="The number of coordinates. An equation needs it, or `names`."
+    )
+    names: Names = Field(
+        [], description="The names of an equation's coordinates; by default `x1`, `x2` and so on."
     )
     base: OneOf[BaseConfig] = Field(
         NormalBaseConfig(), description="The density at t = 0, before the transform."
@@ -113,5 +122,23 @@ class ModelConfig(BlocksConfig):
     transform: TransformConfig = Field(
         TransformConfig(),
         description="The fixed map from the flow's space to the table's units. For an equation it "
-        "only imposes bounds, on `x1`, `x2` and so on.",
+        "only imposes bounds, on coordinates by their names.",
     )
+
+    @field_validator("names")
+    @classmethod
+    def _fit_for_a_header(cls, names: list[str]) -> list[str]:
+        for name, count in Counter(names).items():
+            if count > 1:
+                raise ValueError(f"{quoted(name)} stands twice; give each coordinate its own name.")
+            if not name or name != name.strip() or not name.isprintable() or is_number(name):
+                raise ValueError(f"{quoted(name)} cannot head a table's column; write a word.")
+        return names
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _one_name_a_coordinate(cls, value: Any, handler: Callable[[Any], Self]) -> Self:
+        model = handler(value)
+        if model.names and model.dim not in (None, count := len(model.names)):
+            raise ValueError(f"dim is {model.dim}, but names has {count}; remove dim, or mend one.")
+        return model.replace(dim=len(model.names)) if model.names else model

@@ -1,14 +1,14 @@
 """The config's `objective` section: one class for each kind, and for each built-in function."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, WrapValidator, model_validator
 from pydantic_core import PydanticUseDefault
 
-from cnf.config.references import imported
+from cnf.config.references import CodeConfig, Parameters, imported
 from cnf.config.sections import OneOf, Variant, chosen
 from cnf.config.types import (
     Count,
@@ -25,7 +25,7 @@ from cnf.config.types import (
     per_coordinate,
     square_matrix,
 )
-from cnf.errors import InputError
+from cnf.errors import InputError, quoted, suggestion
 from cnf.problems import catalog
 
 
@@ -33,6 +33,19 @@ def _null_is_the_default(value: Any) -> Any:
     if value is None:
         raise PydanticUseDefault
     return value
+
+
+def _or_code(value: Any, handler: Callable[[Any], Any]) -> Any:
+    """Accept `{source, parameters}` beside the other forms of a key."""
+    if not isinstance(value, Mapping):
+        return handler(value)
+    for key in value.keys() - CodeConfig.model_fields.keys():
+        raise ValueError(
+            f"{quoted(key)} is no key; {suggestion(str(key), CodeConfig.model_fields)}"
+        )
+    if value.get("source") is None or isinstance(value["source"], int | float | list):
+        raise ValueError("only a function has parameters; add source: file.py:name.")
+    return CodeConfig.model_validate(value)
 
 
 _Stiffness = Annotated[
@@ -98,9 +111,10 @@ class DoubleWellConfig(DriftConfig):
 class OwnDriftConfig(DriftConfig):
     kind: Literal["own"]
     source: Source = Field(description="`file.py:name` or `module:name` of drift(t, x).")
+    parameters: Parameters = {}
 
     def build(self, dim: int) -> Callable:
-        return imported(self.source, "objective.drift")
+        return imported(self.source, self.parameters, "objective.drift", arguments=2)
 
 
 class PotentialConfig(FunctionConfig):
@@ -142,9 +156,10 @@ class HookeConfig(PotentialConfig):
 class OwnPotentialConfig(PotentialConfig):
     kind: Literal["own"]
     source: Source = Field(description="`file.py:name` or `module:name` of potential(x).")
+    parameters: Parameters = {}
 
     def build(self, dim: int) -> Callable:
-        return imported(self.source, "objective.potential")
+        return imported(self.source, self.parameters, "objective.potential", arguments=1)
 
 
 class MixtureKeys(BaseModel):
@@ -180,9 +195,10 @@ class OwnTargetConfig(TargetConfig):
     source: Source = Field(
         description="`file.py:name` or `module:name` of the unnormalised log-density."
     )
+    parameters: Parameters = {}
 
     def build(self, dim: int) -> Callable:
-        return imported(self.source, "objective.target")
+        return imported(self.source, self.parameters, "objective.target", arguments=1)
 
 
 class ObjectiveConfig(Variant):
@@ -232,8 +248,8 @@ class FokkerPlanckConfig(ObjectiveConfig):
     drift: OneOf[DriftConfig] = Field(
         description="The drift b: a section, its kind, or `file.py:name`."
     )
-    diffusion: Annotated[Any, _DIFFUSION] = Field(
-        description="D: a number, a list, a list of rows, or `file.py:name`."
+    diffusion: Annotated[Any, _DIFFUSION, WrapValidator(_or_code)] = Field(
+        description="D: a number, a list, a list of rows, `file.py:name` or `{source, parameters}`."
     )
     stationary: bool = Field(False, description="Solve for the density that does not change.")
     matching_weight: Weight = Field(1.0, description="The weight of the velocity's squared error.")
@@ -252,6 +268,12 @@ class FokkerPlanckConfig(ObjectiveConfig):
     tolerance: Annotated[Positive, Field(lt=1)] = Field(
         0.05, description="The bound on the total variation that still counts as converged."
     )
+
+    def build_diffusion(self) -> Any:
+        """Return D: numbers, or the user's function."""
+        code = self.diffusion
+        given = (code.source, code.parameters) if isinstance(code, CodeConfig) else (code, {})
+        return imported(*given, "objective.diffusion", arguments=2)
 
 
 class GroundStateConfig(ObjectiveConfig):

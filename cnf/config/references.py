@@ -1,22 +1,92 @@
 """References to the user's code, `file.py:name` or `module:name`. Only training imports them."""
 
+import inspect
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import BeforeValidator, Field, PlainSerializer
+from torch import nn
+
+from cnf.config.sections import Section
+from cnf.config.types import Source
 from cnf.errors import InputError, quoted, suggestion
 
 
-def imported(source: Any, key: str) -> Any:
-    """Return the object that a config's `key` names. One passed in Python is returned as it is."""
-    if not isinstance(source, str):
-        return source
+def _as_saved(value: Any) -> Any:
+    """Return a parameter as plain data: an array as lists, and any other object as `None`."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {str(key): _as_saved(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_saved(item) for item in value]
+    return value if type(value) in (str, int, float, bool) else None
+
+
+Parameters = Annotated[
+    dict[str, Any],
+    BeforeValidator(lambda value: {} if value is None else value),
+    PlainSerializer(_as_saved),
+    Field(description="Keyword arguments for the function in `source`."),
+]
+
+
+class CodeConfig(Section):
+    """The user's function with its parameters, at a key that has no kinds."""
+
+    shorthand = "source"
+
+    source: Source
+    parameters: Parameters = {}
+
+
+def imported(source: Any, parameters: Mapping[str, Any], key: str, *, arguments: int) -> Any:
+    """Return the object that a config's `key` names or holds, with any parameters bound to it.
+
+    A function will be called with this many positional `arguments`, which are no parameters.
+    """
+    found = _named(source, key) if isinstance(source, str) else source
+    if not parameters:
+        return found
+    if not callable(found):
+        raise InputError(
+            f"{key} is no function, so it takes no parameters; remove {key}.parameters."
+        )
+    known = _keywords(found, arguments)
+    for name in parameters:
+        if known is not None and name not in known:
+            remedy = suggestion(name, known) if known else "it takes none, so remove it."
+            raise InputError(f"{key}.parameters.{name} is no parameter of that function; {remedy}")
+    return partial(found, **parameters)
+
+
+def _keywords(function: Any, arguments: int) -> list[str] | None:
+    """Return the keywords that a function takes after its first arguments, or `None` for any."""
+    try:
+        signature = inspect.signature(
+            function.forward if isinstance(function, nn.Module) else function
+        )
+    except ValueError:  # a built-in
+        return None
+    slots = list(signature.parameters.values())
+    if any(slot.kind is slot.VAR_KEYWORD for slot in slots):
+        return None
+    return [
+        slot.name
+        for index, slot in enumerate(slots)
+        if slot.kind is slot.KEYWORD_ONLY
+        or (slot.kind is slot.POSITIONAL_OR_KEYWORD and index >= arguments)
+    ]
+
+
+def _named(source: str, key: str) -> Any:
     place, _, name = source.rpartition(":")
     if place.endswith(".py") and not Path(place).is_file():
         raise InputError(f"{key} names the file {place}, which does not exist; correct the path.")

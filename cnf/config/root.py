@@ -185,6 +185,8 @@ class Config(Section):
                 raise ValueError(
                     "there is no data to fit; add a line such as data: {path: table.csv}."
                 )
+            if self.model.names:
+                raise ValueError("a table's columns have their own names; remove model.names.")
         elif self.data is not None:
             raise ValueError(f"{objective} uses no data; remove the data section.")
         elif self.model.dim is None:

@@ -1,7 +1,8 @@
 """YAML as plain data that remembers the line of each key.
 
 Scalars stay text, and the schema converts them. YAML's own guesses would read 1e-3 as text, a
-column called `no` as false and one called `007` as seven.
+column called `no` as false and one called `007` as seven. Only the `parameters` of the user's
+functions have no schema, so there an unquoted number or truth value is one.
 """
 
 import re
@@ -18,6 +19,17 @@ MAX_CHARACTERS = 1_000_000
 _MAX_VALUES = 100_000
 _MAX_DEPTH = 20
 _PLAIN_TAG = re.compile(r"tag:yaml\.org,2002:\w+")
+_INTEGER = re.compile(r"[-+]?\d+(_\d+)*$", re.ASCII)
+_NUMBER = re.compile(
+    r"[-+]?((\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d+)?|\.?inf)$", re.ASCII | re.IGNORECASE
+)
+
+
+class _Dumper(yaml.SafeDumper):
+    """A YAML dumper that also quotes text such as 1e-3, which `unquoted` would read as a number."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", _NUMBER, list("+-.0123456789iI"))
 
 
 class _BoundedLoader(yaml.SafeLoader):
@@ -64,8 +76,22 @@ class _BoundedLoader(yaml.SafeLoader):
             )
 
 
-def parse_yaml(text: str, name: str) -> tuple[Any, dict[KeyPath, int]]:
-    """Return the document, and the line on which each key or list item stands."""
+def dump_yaml(plain: Any) -> str:
+    """Write plain data so that `parse_yaml` reads it back."""
+    return yaml.dump(plain, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def unquoted(text: str, path: KeyPath) -> Any:
+    """Return what a scalar without quotes stands for at this place in a config."""
+    if "parameters" not in path:
+        return text
+    if _NUMBER.match(word := text.strip().lower()):
+        return int(word) if _INTEGER.match(word) else float(word.replace(".inf", "inf"))
+    return yaml.SafeLoader.bool_values.get(word, text)
+
+
+def parse_yaml(text: str, name: str, path: KeyPath = ()) -> tuple[Any, dict[KeyPath, int]]:
+    """Return a document that stands at `path`, and the line of each key or list item."""
     if len(text) > MAX_CHARACTERS:
         raise InputError(
             f"{name} is too long for a config, at over {MAX_CHARACTERS:,} characters; a table "
@@ -83,7 +109,7 @@ def parse_yaml(text: str, name: str) -> tuple[Any, dict[KeyPath, int]]:
     except yaml.YAMLError as error:
         raise InputError(_syntax_fault(error, text, name)) from None
     lines: dict[KeyPath, int] = {}
-    return (None if root is None else _plain(root, (), lines, name)), lines
+    return (None if root is None else _plain(root, path, lines, name)), lines
 
 
 def _plain(node: yaml.Node, path: KeyPath, lines: dict[KeyPath, int], name: str) -> Any:
@@ -91,7 +117,9 @@ def _plain(node: yaml.Node, path: KeyPath, lines: dict[KeyPath, int], name: str)
     if not _PLAIN_TAG.fullmatch(node.tag):
         raise InputError(f"{place}: a config holds plain values only; remove the tag that has a !.")
     if isinstance(node, yaml.ScalarNode):
-        return None if node.tag.endswith(":null") else node.value
+        if node.tag.endswith(":null"):
+            return None
+        return node.value if node.style else unquoted(node.value, path)
     if isinstance(node, yaml.SequenceNode):
         lines.update({(*path, i): item.start_mark.line + 1 for i, item in enumerate(node.value)})
         return [_plain(item, (*path, i), lines, name) for i, item in enumerate(node.value)]

@@ -89,10 +89,14 @@ def refuse_to_resume(folder: Path, change: str | None) -> None:
 def _flattened(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     keys: dict[str, Any] = {}
     for key, value in section.items():
-        if isinstance(value, Mapping):
+        if key == "parameters":  # as one value, so that an added parameter is a change too
+            keys[prefix + key] = value
+        elif key == "diffusion" and (isinstance(value, str | Mapping) or callable(value)):
+            parameters = value["parameters"] if isinstance(value, Mapping) else {}
+            keys |= {prefix + key: "a function", f"{prefix}{key}.parameters": parameters}
+        elif isinstance(value, Mapping):
             keys |= _flattened(value, f"{prefix}{key}.")
         elif key not in ("path", "source"):
             plain = isinstance(value, str | int | float | list | None)
-            code = not plain or (key == "diffusion" and isinstance(value, str))
-            keys[prefix + key] = "a function" if code else value
+            keys[prefix + key] = value if plain else "a function"
     return keys

@@ -82,7 +82,7 @@ def initial_flow(
     base: layout.Base | None = None
     earlier = own = None
     if isinstance(given, RunBaseConfig):
-        earlier = read_flow(given.path, config.device, _own_base(given.source, dim))
+        earlier = read_flow(given.path, config.device, _own_base(given, dim))
         if earlier.manifest.columns.context or len(earlier.manifest.columns.names) != dim:
             raise InputError(
                 f"model.base.path names {given.path}, which cannot be the base; "
@@ -92,7 +92,7 @@ def initial_flow(
     elif isinstance(given, OwnBaseConfig):
         named = isinstance(given.source, str)
         base = OwnBase(source=Path(given.source).name if named else type(given.source).__name__)
-        own = _own_base(given.source, dim)
+        own = _own_base(given, dim)
     elif isinstance(given, GaussianBaseConfig | MixtureBaseConfig):
         base = _in_numbers(given, dim)
     shape = Architecture.of(config.model, dim)
@@ -152,9 +152,9 @@ def _manifest_of(base: RunBase) -> Manifest:
     return Manifest.model_validate(base.manifest)
 
 
-def _own_base(source: object, dim: int) -> Distribution | None:
+def _own_base(given: OwnBaseConfig | RunBaseConfig, dim: int) -> Distribution | None:
     """Return the distribution that a config names, or that the function it names returns."""
-    found = imported(source, "model.base")
+    found = imported(given.source, given.parameters, "model.base", arguments=0)
     with blaming("model.base is not usable"):
         base = found() if callable(found) and not isinstance(found, Distribution) else found
         check_base(base, (dim,))

@@ -176,7 +176,8 @@ def _try_out(call: TrialCall, x: Tensor) -> None:
 
 
 def _coordinates(config: Config, dim: int) -> Columns:
-    names, bounds = [f"x{index + 1}" for index in range(dim)], config.model.transform.bounds
+    names = config.model.names or [f"x{index + 1}" for index in range(dim)]
+    bounds = config.model.transform.bounds
     for name in bounds.keys() - names:
         raise InputError(
             f"model.transform names {quoted(name)}, no coordinate; {suggestion(name, names)}"

@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from cnf.config.objectives import FokkerPlanckConfig
-from cnf.config.references import imported
 from cnf.config.root import Config
 from cnf.data.files import atomic_write
 from cnf.errors import InputError
@@ -43,7 +42,7 @@ class FokkerPlanckTask(EquationTask[FokkerPlanck]):
         return super().resolve(config)
 
     def build(self, keys: FokkerPlanckConfig, dim: int) -> FokkerPlanck:
-        diffusion = imported(keys.diffusion, "objective.diffusion")
+        diffusion = keys.build_diffusion()
         if isinstance(diffusion, list) and len(diffusion) != dim:
             raise InputError(f"objective.diffusion has {len(diffusion)} entries; give it {dim}.")
         functions = {"drift": keys.drift.build(dim), "diffusion": diffusion}
