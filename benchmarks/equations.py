@@ -51,22 +51,29 @@ JUDGES: dict[str, Judge] = {
 }
 
 
-def run(jobs: int, case: tuple[str, str]) -> bool:
-    name, seed = case
-    with tempfile.TemporaryDirectory() as scratch:
-        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": f"{scratch}/cache"}
+def timed_training(config: Path, overrides: list[str], out: Path, jobs: int) -> float:
+    """Run the whole `cnf train` command as one of `jobs`, and return its seconds."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}
         if jobs > 1:
             environment |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-        command = [sys.executable, "-m", "cnf", "train", f"{CONFIGS / name}.yaml", f"seed={seed}"]
+        command = [sys.executable, "-m", "cnf", "train", str(config), *overrides]
         start = time.perf_counter()
         subprocess.run(
-            [*command, "--out", f"{scratch}/run"],
+            [*command, "--out", str(out), "--overwrite"],
             env=environment,
             stdout=subprocess.DEVNULL,
             check=True,
         )
-        seconds = time.perf_counter() - start
-        found = json.loads(Path(scratch, "run", "metrics.json").read_text())["solution"]
+        return time.perf_counter() - start
+
+
+def run(jobs: int, case: tuple[str, str]) -> bool:
+    name, seed = case
+    with tempfile.TemporaryDirectory() as scratch:
+        out = Path(scratch, "run")
+        seconds = timed_training(CONFIGS / f"{name}.yaml", [f"seed={seed}"], out, jobs)
+        found = json.loads((out / "metrics.json").read_text())["solution"]
     result, met = JUDGES[name](found)
     met = met and seconds <= MOST_SECONDS
     print(

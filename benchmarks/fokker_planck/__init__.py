@@ -1,0 +1,1 @@
+"""Fokker-Planck problems that state only their equation, judged against independent truths."""

@@ -1,0 +1,2 @@
+model: {dim: 4}
+objective: {kind: fokker_planck, drift: "physics.py:ring", diffusion: 0.5, stationary: true}
