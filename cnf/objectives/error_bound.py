@@ -104,7 +104,7 @@ def equilibrium_of(
 
 @torch.no_grad()
 def with_fewest_steps(pde: Problem, flow: CNF, generator: torch.Generator | None) -> CNF:
-    """Return the flow with a few fixed steps if they leave its residual as it is, to a tenth."""
+    """Return the flow with a few fixed steps if they leave its residual as it is, to 4%."""
     if flow.solver.steps is not None:
         return flow
     x = flow.base_samples(_TRIAL_POINTS, generator=generator)
@@ -116,7 +116,7 @@ def with_fewest_steps(pde: Problem, flow: CNF, generator: torch.Generator | None
     for steps in (1, 2, 4, 8):
         quick.solver = Solver("rk4", steps=steps)
         try:
-            if (pde._supported_residual(quick, x, t) - exact).abs().sum() <= exact.abs().sum() / 10:
+            if (pde._supported_residual(quick, x, t) - exact).abs().sum() <= exact.abs().sum() / 25:
                 return quick
         except SolverError:
             continue

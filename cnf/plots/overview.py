@@ -98,7 +98,7 @@ def _draw_particles(points: np.ndarray, limits: np.ndarray, dim: int, ax: Axes) 
     if dim == 1:
         histogram(points[:, 0], tuple(limits[0]), ax, DATA_COLOUR, "particles")
     elif dim == 2:  # Few enough to leave the density visible.
-        ax.scatter(points[:400, 0], points[:400, 1], s=3, color="white", alpha=0.8, linewidths=0)
+        ax.scatter(points[:300, 0], points[:300, 1], s=2, color="white", alpha=0.8, linewidths=0)
     else:
         scatter(points[:2000], ax, DATA_COLOUR)
 

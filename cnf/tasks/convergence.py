@@ -78,14 +78,14 @@ def advice(solution: dict[str, Any], problem: str, config: Config) -> str:
     if problem:
         return f"Its error has no bound, as {problem}."
     size = (
-        f"A probability may be wrong by {bound:.2g} "
-        f"+/- {solution['total_variation_bound_standard_error']:.1g}, "
+        f"A probability may be wrong by {bound:.3f} "
+        f"+/- {solution['total_variation_bound_standard_error']:.3f}, "
         f"and objective.tolerance is {tolerance:g}."
     )
     if bound <= tolerance:
         return f"{size} That is too close to call; raise train.evaluation_samples."
-    shorter = "" if "mixed" in solution else ", or shorten model.t1"
-    return f"{size} Train for longer (train.steps, train.seconds), or widen model.hidden{shorter}."
+    model = "widen model.hidden" + ("" if "mixed" in solution else " or shorten model.t1")
+    return f"{size} Allow more train.steps or train.seconds, or else {model}."
 
 
 def _affordable_bound(
@@ -99,7 +99,7 @@ def _affordable_bound(
     blocks = len(flow.blocks) if pde.stationary else (len(flow.blocks) + 1) / 2
     evaluation = blocks * _work_of_evaluation(pde, flow)
     times, most_paths = bounding.usual_times(pde, flow), max(samples // 16, 16)
-    work = samples * _WORK_A_SAMPLE * min(max(dim / 3, 1), 3)
+    work = samples * _WORK_A_SAMPLE * min(max(dim / 3, 1), 3 if blocks > 1 else 1.5)
     if min(work, 8 * evaluation * times * most_paths) > _WORK_WORTH_COMPILING:
         flow.compiled = builds_quickly(flow, [Job("jets")])
     flow = bounding.with_fewest_steps(pde, flow, generator)
