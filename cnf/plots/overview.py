@@ -68,7 +68,7 @@ def evolution(
     figure = _figure(2.5 + 3.5 * columns, 1.5 + 2.8 * rows)
     panels = figure.subplots(rows, columns, squeeze=False).ravel()
     view = View(flow, times, names=names)
-    samples = [view.samples(t, 2000)[:, :2] for t in times]
+    samples = [view.samples(t, 2000 if len(names) > 2 else 500)[:, :2] for t in times]
     clouds = samples if particles is None else np.concatenate([samples, particles], 1)
     own = np.array([[view_limits(values) for values in cloud.T] for cloud in clouds])
     shared = np.stack([own[..., 0].min(0), own[..., 1].max(0)], -1)

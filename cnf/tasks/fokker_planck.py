@@ -25,6 +25,7 @@ from cnf.runs.builder import converged_solver
 from cnf.runs.run import Run
 from cnf.tasks import convergence
 from cnf.tasks.equation import EquationTask, TrialCall, with_error
+from solvers import Solver
 
 # The exact residual costs one direction a coordinate, so it is measured on fewer samples.
 _MOST_RESIDUAL_NUMBERS = 2**15
@@ -70,7 +71,8 @@ class FokkerPlanckTask(EquationTask[FokkerPlanck]):
         found = with_error("mean_square_residual", Estimate.of(residual.square()))
         if (known := self._known_solution(dim, t)) is not None:
             precise = copy.deepcopy(flow).to("cpu", torch.float64)
-            precise.solver, precise.compiled = converged_solver(torch.float64), False
+            precise.solver = converged_solver(torch.float64)
+            precise.compiled = flow.compiled and dearness > 1
             n = max(n // dearness, min(n, 512))
             distance = kl_divergence(known, precise, n, self.fresh_generator(precise))
             found |= with_error("kl", distance)
@@ -94,6 +96,7 @@ class FokkerPlanckTask(EquationTask[FokkerPlanck]):
                 particles = safetensors.numpy.load(path.read_bytes()).get("particles")
         if len(flow.blocks) > _FEW_BLOCKS:
             flow.compiled = builds_quickly(flow, [Job("log_prob")])
+            _coarsen(flow)
         times = [flow.t1 * share for share in shares]
         return overview.evolution(flow, times, run.columns, particles)
 
@@ -110,3 +113,15 @@ class FokkerPlanckTask(EquationTask[FokkerPlanck]):
         identity = torch.eye(dim, dtype=torch.float64)
         diffusion = diffusion_at(equation.diffusion, t, identity, (dim,), order=0).times(identity)
         return equation.drift.solution(diffusion, None if equation.stationary else model.t1)
+
+
+@torch.no_grad()
+def _coarsen(flow: CNF) -> None:
+    """Give a flow of short blocks the fewest fixed steps whose error a picture cannot show."""
+    solver, generator = flow.solver, torch.Generator(next(flow.parameters()).device)
+    x, log_prob = flow.rsample_and_log_prob(64, generator=generator.manual_seed(0))
+    for steps in (1, 2):
+        flow.solver = Solver("rk4", steps=steps)
+        if (flow.log_prob(x) - log_prob).abs().max() < 0.01:
+            return
+    flow.solver = solver
