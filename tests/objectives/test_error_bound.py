@@ -109,3 +109,10 @@ def test_there_is_no_bound_if_a_solve_fails():
     flow = cnf.CNF(lambda t, z: 5 * z**3, 1)
     bound = RELAXING.error_bound(flow, 16, generator=seeded())
     assert (bound.kl, bound.total_variation) == (math.inf, 1.0)
+
+
+def test_a_residual_that_vanishes_at_every_blocks_middle_is_not_missed():
+    """In each block the mean swings out by 0.05 and back."""
+    blocks = [Shift(lambda t, k=k: -0.05 * 4 * 32 * (2 * (32 * t - k) - 1)) for k in range(32)]
+    flow = cnf.CNF(blocks, 1, solver=cnf.Solver("rk4", steps=1))
+    assert_bounds(RELAXING.error_bound(flow, 128, generator=seeded()), normal_errors(0.05), 8)
