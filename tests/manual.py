@@ -50,6 +50,7 @@ def run_python(page):
     for block in blocks(page, "python"):
         lines_above = "\n" * text.count("\n", 0, block.start(1))  # for the traceback's sake
         exec(compile(lines_above + block[1], str(ROOT / page), "exec"), names)
+    return names
 
 
 def run_commands(page):

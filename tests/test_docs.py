@@ -4,7 +4,9 @@ import doctest
 import importlib
 import re
 
+import numpy as np
 import pytest
+import torch
 
 import cnf
 import solvers
@@ -23,6 +25,7 @@ FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 
 
 PAGES = ["README.md", *found("docs/*.md")]
+EQUATIONS = "docs/equations.md"
 NOTEBOOKS = found("notebooks/*.ipynb")
 MODULES = [
     path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
@@ -44,9 +47,24 @@ def anchors(page):
 
 
 @pytest.mark.usefixtures("readers_folder")
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") and p != EQUATIONS])
 def test_a_pages_examples_run_in_order(page):
     run_python(page)
+
+
+@pytest.mark.usefixtures("readers_folder")
+def test_the_examples_of_equations_run_and_reach_independent_answers():
+    names = run_python(EQUATIONS)
+    assert names["strength"].item() == pytest.approx(1.5, abs=0.1)
+
+    x, width = np.linspace(-4, 4, 401, retstep=True)
+    faces, density = (x[1:] + x[:-1]) / 2, np.exp(-2 * (x - 1) ** 2) * np.sqrt(2 / np.pi)
+    for _ in range(5000):  # the mean-field equation, by finite volumes
+        drift = -np.sin(faces) + (x * density).sum() * width - faces
+        flux = drift * (density[1:] + density[:-1]) / 2 - 0.25 * np.diff(density) / width
+        density -= np.diff(flux, prepend=0, append=0) / width / 5000
+    log_prob = names["swarm"].log_prob(torch.tensor(x).float()[:, None]).detach()
+    assert np.abs(log_prob.exp().numpy() - density).sum() * width / 2 < 0.02
 
 
 @pytest.mark.usefixtures("readers_folder")

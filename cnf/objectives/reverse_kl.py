@@ -11,6 +11,12 @@ from cnf.checks import shaped, whole_number
 from cnf.flow.backends import Job
 from cnf.flow.model import CNF
 from cnf.objectives.base import Batch, Equation
+from cnf.objectives.tempering import tempered_samples
+
+FEWEST_EFFECTIVE = 100
+"""Fewer uneven samples say too little of their own spread."""
+
+_HEAVY_TAIL = 0.5
 
 
 class Evidence(NamedTuple):
@@ -18,7 +24,7 @@ class Evidence(NamedTuple):
 
     Attributes:
         log_z: The estimate of log Z.
-        standard_error: Its standard error.
+        standard_error: Its standard error, or infinity if a few samples weigh too much to tell.
         effective_sample_size: How many samples of the target itself would be worth as much.
         samples: How many samples of the flow were drawn.
     """
@@ -27,6 +33,26 @@ class Evidence(NamedTuple):
     standard_error: float
     effective_sample_size: float
     samples: int
+
+
+def evidence_of(log_weights: Tensor) -> Evidence:
+    """Return the estimate of log Z that these importance weights give."""
+    log_weights, n = log_weights.cpu().double(), len(log_weights)
+    log_z = float(log_weights.logsumexp(0)) - math.log(n)
+    weights = (log_weights - log_z).exp()
+    effective = n / float(weights.square().mean())
+    trusted = tail_index(log_weights) < _HEAVY_TAIL and effective >= min(FEWEST_EFFECTIVE, 0.9 * n)
+    return Evidence(log_z, float(weights.std()) / n**0.5 if trusted else math.inf, effective, n)
+
+
+def tail_index(log_weights: Tensor) -> float:
+    """Return Hill's estimate of k, where a weight exceeds w with a probability like w^(-1/k).
+
+    From k = 1/2 on, the weights have no variance, and their mean has no standard error.
+    """
+    n = len(log_weights)
+    largest = log_weights.topk(1 + math.ceil(min(n / 5, 3 * math.sqrt(n)))).values
+    return float((largest[:-1] - largest[-1]).mean())
 
 
 class ReverseKL(Equation):
@@ -90,11 +116,32 @@ class ReverseKL(Equation):
             n: The number of samples, at least 2.
             generator: The source of the samples' randomness.
         """
-        log_weights = self.log_weights(flow, whole_number("n", n, least=2), generator=generator)
-        log_weights = log_weights.cpu().double()
-        log_z = float(log_weights.logsumexp(0)) - math.log(n)
-        weights = (log_weights - log_z).exp()
-        return Evidence(log_z, float(weights.std()) / n**0.5, n / float(weights.square().mean()), n)
+        n = whole_number("n", n, least=2)
+        return evidence_of(self.log_weights(flow, n, generator=generator))
+
+    @torch.no_grad()
+    def _unseen_mass(
+        self, flow: CNF, log_weights: Tensor, n: int, generator: torch.Generator
+    ) -> float:
+        """Estimate the target's mass where weights exceed all of these, over their estimate of Z.
+
+        That is the mass that they leave out. It is sought by n tempered particles, in the flow's
+        space, which start three times as wide as the base and the flow together.
+        """
+        transform = flow.transform or torch.distributions.transforms.identity_transform
+
+        def log_density(y: Tensor) -> Tensor:
+            x = transform(y)
+            volume = transform.log_abs_det_jacobian(y, x).reshape(len(y), -1).sum(1)
+            return self._log_target(x) + volume
+
+        z = flow.base_samples(n, generator=generator)
+        cloud = torch.cat([z, transform.inv(flow.from_base(z))])
+        low, high = cloud.nanquantile(cloud.new_tensor([0.16, 0.84]), 0)
+        y, log_z = tempered_samples(log_density, (low + high) / 2, 1.5 * (high - low), n, generator)
+        x = transform(y)
+        unseen = self._log_target(x) - flow.log_prob(x) > log_weights.max()
+        return float((unseen.double().mean().log() + log_z - evidence_of(log_weights).log_z).exp())
 
     def _losses(self, flow: CNF, batch: Batch) -> Tensor:
         x = batch.points(flow)

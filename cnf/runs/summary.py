@@ -16,9 +16,12 @@ _LINES = {
     "energy": ("Energy", ".6f"),
     "exact_energy": ("Exact energy", ".6f"),
     "energy_variance": ("Variance of the local energy", ".2e"),
+    "energy_spread": ("Its spread, in units of the kinetic energy", ".2g"),
     "log_z": ("log Z", ".4f"),
     "exact_log_z": ("Exact log Z", ".4f"),
     "effective_sample_size": ("Effective sample size", ",.0f"),
+    "tail_index": ("Tail index of the weights", ".2f"),
+    "unseen_share": ("Share of the target that they miss", ".1%"),
     "samples": ("Samples", ","),
     "mode_shares": ("Samples by mode", ".1%"),
 }
@@ -79,7 +82,11 @@ def _describe_solution(solution: dict[str, Any]) -> str:
             values = solution[key] if isinstance(solution[key], list) else [solution[key]]
             shown = ", ".join("not finite" if u is None else format(u, form) for u in values)
             error = solution.get(f"{key}_standard_error")
-            lines.append(f"{label}: {shown}" + ("" if error is None else f" +/- {error:.1e}"))
+            if error is not None:
+                shown += f" +/- {error:.1e}"
+            elif f"{key}_standard_error" in solution and solution[key] is not None:
+                shown += " (no error bar)"
+            lines.append(f"{label}: {shown}")
     if "converged" in solution:
         verdict = "yes" if solution["converged"] else f"no. {solution.get('advice', '')}"
         lines.append(f"Converged: {verdict}".rstrip())

@@ -1,5 +1,6 @@
 """The task of a Hamiltonian's ground state."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from cnf.runs.run import Run
 from cnf.tasks.equation import EquationTask, TrialCall, finite, with_error
 
 _SAMPLES_AT_ONCE, _FEWEST_GROUPS = 2048, 16
+_MOST_SPREAD = 0.2  # An oscillator's energy is then within about 1% of its kinetic energy.
 
 
 class GroundStateTask(EquationTask[Schrodinger]):
@@ -36,23 +38,47 @@ class GroundStateTask(EquationTask[Schrodinger]):
         flow.compiled = self.config.train.compile is True  # as training has built its kernel
         atom, generator = self.equation, self.fresh_generator(flow)
         size = min(_SAMPLES_AT_ONCE, n // _FEWEST_GROUPS)
-        groups = []
+        groups, potentials = [], []
         with progress_bar("Evaluating") as report:
             for index in range(n // size):
                 report(index * size / n, "")
-                groups.append(atom.local_energy(flow, _sobol_samples(flow, size, generator)))
+                x = _sobol_samples(flow, size, generator)
+                groups.append(atom.local_energy(flow, x.clone()))
+                potentials.append(atom.potential(x).reshape(size))
         energies = torch.stack(groups).cpu().double()
         found = with_error("energy", Estimate.of(energies.mean(1)))
         found |= {"energy_variance": finite(energies.var()), "samples": energies.numel()}
+        kinetic = float((energies - torch.stack(potentials).cpu()).mean())
+        spread = _relative_spread(energies, kinetic, flow.event_shape[0])
+        found |= {"energy_spread": finite(spread), "converged": spread <= _MOST_SPREAD}
         if not self.transform.bounded and isinstance(atom.potential, Harmonic | Quartic | Hooke):
             exact = atom.potential.ground_energy(atom.masses.expand(flow.event_shape))
             if exact is not None:
                 found |= {"exact_energy": exact, "energy_error": finite(energies.mean() - exact)}
         return found
 
+    def advice(self, solution: dict[str, Any]) -> str:
+        spread = solution["energy_spread"]
+        amount = "too wide to measure" if spread is None else f"{spread:.2g}"
+        return (
+            f"The local energy's spread is {amount}, where the true state's is 0 and "
+            f"{_MOST_SPREAD} would do, so the energy is only an upper bound. "
+            "Train for longer (train.steps, train.seconds), or widen model.hidden."
+        )
+
     @classmethod
     def figure(cls, run: Run, flow: CNF) -> Figure:
         return overview.wave_function(flow, run.columns)
+
+
+def _relative_spread(energies: Tensor, kinetic: float, dim: int) -> float:
+    """Return the local energy's mean absolute deviation over kinetic / sqrt(dim).
+
+    That is the same in any units, for any zero of the potential, and for many copies of a system.
+    Unlike the variance, it is not ruled by the few samples at a cusp.
+    """
+    deviation = float((energies - energies.mean()).abs().mean())
+    return deviation * math.sqrt(dim) / kinetic if kinetic > 0 else math.inf
 
 
 def _sobol_samples(flow: CNF, n: int, generator: torch.Generator) -> Tensor:

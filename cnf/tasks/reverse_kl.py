@@ -1,16 +1,23 @@
 """The task of an unnormalised target density, fitted by reverse KL."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cnf.config.objectives import ReverseKLConfig
+from cnf.config.references import blaming
+from cnf.errors import InputError, notify
 from cnf.flow.model import CNF
-from cnf.objectives.reverse_kl import ReverseKL
+from cnf.objectives.reverse_kl import FEWEST_EFFECTIVE, ReverseKL, evidence_of, tail_index
 from cnf.problems.catalog import GaussianMixture
 from cnf.problems.densities import Estimate
 from cnf.tasks.equation import EquationTask, TrialCall, finite, with_error
+
+_MOST_UNSEEN = 0.02  # Less than this much mass only widens the error bar.
+_LEAST_EFFECTIVE_SHARE = 0.5  # a chi-squared divergence of 1 between the target and the flow
 
 
 class ReverseKLTask(EquationTask[ReverseKL]):
@@ -27,9 +34,20 @@ class ReverseKLTask(EquationTask[ReverseKL]):
         yield TrialCall("target", self.equation.target, [x], [(len(x),), (len(x), 1)])
 
     def measure(self, flow: CNF, n: int) -> dict[str, Any]:
-        evidence = self.equation.evidence(flow, n, generator=self.fresh_generator(flow))
-        found = with_error("log_z", Estimate(evidence.log_z, evidence.standard_error))
-        found |= {"effective_sample_size": finite(evidence.effective_sample_size), "samples": n}
+        generator = self.fresh_generator(flow)
+        log_weights = self.equation.log_weights(flow, n, generator=generator)
+        evidence, unseen = evidence_of(log_weights), self._unseen_mass(flow, log_weights, generator)
+        missed = unseen or 0.0
+        error = math.hypot(evidence.standard_error, missed) if missed <= _MOST_UNSEEN else math.inf
+        effective = evidence.effective_sample_size
+        enough = effective >= max(FEWEST_EFFECTIVE, _LEAST_EFFECTIVE_SHARE * n)
+        found = with_error("log_z", Estimate(evidence.log_z, error)) | {
+            "effective_sample_size": finite(effective),
+            "tail_index": finite(tail_index(log_weights)),
+            "unseen_share": None if unseen is None else finite(1 - 1 / (1 + unseen)),
+            "samples": n,
+            "converged": enough and math.isfinite(error),
+        }
         target = self.equation.target
         if isinstance(target, GaussianMixture) and not self.transform.bounded:
             samples = flow.sample(n, generator=self.fresh_generator(flow))
@@ -39,3 +57,32 @@ class ReverseKLTask(EquationTask[ReverseKL]):
                 "mode_shares": target.mode_fractions(samples),
             }
         return found
+
+    def advice(self, solution: dict[str, Any]) -> str:
+        effective, n = solution["effective_sample_size"] or 0, solution["samples"]
+        if _LEAST_EFFECTIVE_SHARE * n <= effective < FEWEST_EFFECTIVE:
+            return f"{n:,} samples are too few to tell. Raise train.evaluation_samples."
+        fault = f"{n:,} samples of the flow are worth {effective:,.0f} of the target"
+        if (unseen := solution["unseen_share"] or 0) > _MOST_UNSEEN / (1 + _MOST_UNSEEN):
+            fault = (
+                f"The flow's samples miss about {unseen:.0%} of the target's mass, in modes or in "
+                "tails, so log Z is too low and has no error bar"
+            )
+        elif solution["log_z_standard_error"] is None:
+            fault += ", and a few weigh so much that log Z has no error bar and is probably too low"
+        return (
+            f"{fault}. Train for longer (train.steps, train.seconds), widen model.hidden, raise "
+            "objective.annealing, or give model.base a scale that covers the target."
+        )
+
+    def _unseen_mass(
+        self, flow: CNF, log_weights: Tensor, generator: torch.Generator
+    ) -> float | None:
+        """Search for mass that the samples left out, unless the target fails far from them."""
+        particles = min(max(len(log_weights) // 8, 32), 2048)
+        try:
+            with blaming("objective.target failed far from the flow's samples"):
+                return self.equation._unseen_mass(flow, log_weights, particles, generator)
+        except InputError as error:
+            notify(f"Missed modes could not be sought. {error}")
+            return None

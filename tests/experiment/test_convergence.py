@@ -1,9 +1,11 @@
-"""What a Fokker-Planck run says of its own error."""
+"""What an equation's run says of its own error."""
 
+import math
 import warnings
 
 import pytest
 import safetensors.numpy
+import torch
 
 import cnf
 from cnf.cli import main
@@ -58,3 +60,60 @@ def test_a_stationary_run_that_has_not_mixed_has_not_converged():
     solution = run.metrics["solution"]
     assert (solution["mixed"], solution["converged"], solution["kl_bound"]) == (False, False, None)
     assert f"not mixed over a span of {solution['mixing_span']:.3g}" in notices
+
+
+def at_rest(objective, dim=1, **model):
+    return config(None) | {"objective": objective, "model": {"dim": dim, "hidden": [4], **model}}
+
+
+@pytest.mark.parametrize(("stiffness", "converged"), [(1.1, True), (1.5, False)])
+@pytest.mark.parametrize(("dim", "unit", "zero"), [(1, 1.0, 0.0), (1, 0.01, 50.0), (9, 1.0, -7.0)])
+def test_a_ground_states_verdict_ignores_units_the_zero_of_energy_and_copies(
+    stiffness, converged, dim, unit, zero
+):
+    def potential(x):
+        return zero + stiffness * x.square().sum(-1) / (8 * unit**4)
+
+    base = {"kind": "gaussian", "scale": unit}  # which is exact for a stiffness of 1
+    run, notices = train(at_rest({"kind": "ground_state", "potential": potential}, dim, base=base))
+    solution = run.metrics["solution"]
+    # The mean absolute deviation of a chi-squared variable over sqrt(dim) is 0.97 to 1.13.
+    assert solution["energy_spread"] == pytest.approx(1.05 * (stiffness - 1), rel=0.15)
+    assert solution["converged"] == converged == ("only an upper bound" not in notices)
+
+
+def fitting(target, dim):
+    return train(at_rest({"kind": "reverse_kl", "target": target}, dim))
+
+
+def test_a_close_fit_of_a_target_has_converged_and_its_error_bar_holds():
+    solution = fitting(lambda x: -(x - 0.2).square().sum(-1) / 2, 2)[0].metrics["solution"]
+    assert solution["converged"]
+    assert (
+        abs(solution["log_z"] - math.log(2 * math.pi)) < 3 * solution["log_z_standard_error"] < 0.03
+    )
+
+
+def four_particles_in_double_wells(x):
+    """DW-4, whose log Z is 32.889."""
+    x, (i, j) = x.reshape(-1, 4, 2), torch.triu_indices(4, 4, 1)
+    r = (x[:, i] - x[:, j]).norm(dim=-1) - 4
+    return (4 * r**2 - 0.9 * r**4).sum(1) - x.mean(1).square().sum(1) / 2
+
+
+def test_few_effective_samples_have_not_converged_and_get_no_error_bar():
+    run, notices = fitting(four_particles_in_double_wells, 8)
+    solution = run.metrics["solution"]
+    assert solution["effective_sample_size"] < 40
+    assert (solution["converged"], solution["log_z_standard_error"]) == (False, None)
+    assert "no error bar" in notices
+    assert "(no error bar)" in str(run)
+
+
+def test_a_missed_mode_is_found_though_the_weights_are_even():
+    run, notices = fitting(lambda x: torch.logaddexp(-(x**2) / 2, -((x - 8) ** 2) / 2), 1)
+    solution = run.metrics["solution"]
+    assert solution["effective_sample_size"] > 2000
+    assert solution["unseen_share"] == pytest.approx(0.5, abs=0.2)
+    assert (solution["converged"], solution["log_z_standard_error"]) == (False, None)
+    assert "of the target's mass" in notices

@@ -128,6 +128,9 @@ class TestInPython:
                 "energy",
                 "energy_standard_error",
                 "energy_variance",
+                "energy_spread",
+                "converged",
+                "advice",
                 "samples",
             }
         sys.modules.pop("physics")

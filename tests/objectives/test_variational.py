@@ -5,6 +5,8 @@ import torch
 from torch import distributions as D
 
 import cnf
+from cnf.objectives.reverse_kl import evidence_of, tail_index
+from cnf.objectives.tempering import tempered_samples
 from cnf.problems.catalog import Harmonic, Hooke
 from tests.flows import FIXED, TIGHT, Scaling, points, zero_field
 from tests.oracle import assert_close
@@ -87,6 +89,38 @@ def test_evidence_gives_log_z_and_the_effective_sample_size():
     rough = fit.evidence(cnf.CNF(Scaling(math.log(4)), 1, solver=ACCURATE), 20_000)
     assert abs(rough.log_z - log_z) < 4 * rough.standard_error < 0.03
     assert rough.effective_sample_size / 20_000 == pytest.approx(7**0.5 / 4, abs=0.02)
+
+
+def test_the_tail_index_is_that_of_pareto_weights():
+    assert tail_index(0.7 * torch.empty(100_000).exponential_()) == pytest.approx(0.7, abs=0.07)
+
+
+@pytest.mark.parametrize("dim", [1, 10])
+def test_an_error_bar_on_log_z_holds_or_is_withheld(dim):
+    """Standard normal samples weigh for a normal target of another mean and scale, with Z = 1."""
+    misses, given = [], {}
+    for mean in (0.0, 0.3, 1.0, 4.0):
+        for scale in (0.05, 0.7, 1.1, 1.5, 3.0):
+            z = torch.randn(10, 4096, dim)
+            log_weights = (D.Normal(mean, scale).log_prob(z) - D.Normal(0, 1).log_prob(z)).sum(-1)
+            found = [evidence_of(row) for row in log_weights]
+            misses += [abs(e.log_z) / e.standard_error for e in found]
+            given[mean, scale] = sum(math.isfinite(e.standard_error) for e in found)
+    assert max(misses) < 4
+    assert given[0.0, 1.1] == 10
+    assert given[4.0, 0.7] == given[0.0, 3.0] == 0
+
+
+def test_tempering_finds_log_z_and_the_shares_of_far_modes():
+    modes = D.Normal(torch.tensor([[-6.0], [6.0]]).expand(2, 4), 0.5)
+
+    def log_density(x):  # The masses are 1 and 3.
+        return (modes.log_prob(x[:, None]).sum(-1) + torch.tensor([1, 3]).log()).logsumexp(1)
+
+    generator = torch.Generator().manual_seed(0)
+    x, log_z = tempered_samples(log_density, torch.zeros(4), torch.full((4,), 6.0), 4096, generator)
+    assert log_z == pytest.approx(math.log(4), abs=0.2)
+    assert (x[:, 0] > 0).float().mean() == pytest.approx(0.75, abs=0.1)
 
 
 @pytest.mark.parametrize("objective", [cnf.Schrodinger(torch.sin), cnf.ReverseKL(torch.sin)])
