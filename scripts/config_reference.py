@@ -24,11 +24,12 @@ _INTRODUCTION = """
 ### Defaults that depend on the problem
 
 A table's defaults follow from its training rows and columns, by the rules in [Fitting](fitting.md).
-Every equation gets those of the last two columns.
+Ground states and reverse KL get those of the last column. So does a Fokker-Planck equation that is
+[solved by descent](equations.md#choosing-the-method), with a momentum of 0.25 if it is stationary.
 """
 _STATED = (
     *("data", "model.dim", "model.names", "objective.kind"),
-    *("objective.drift", "objective.diffusion", "objective.stationary"),
+    *("objective.drift", "objective.diffusion", "objective.stationary", "objective.method"),
 )
 _ABSENT = object()
 
@@ -52,8 +53,8 @@ def _problems() -> dict[str, Config]:
     table = load_config({"data": "table.csv"})
     matching = load_config({"data": "table.csv", "objective": "flow_matching"})
 
-    def equation(stationary: bool) -> Config:
-        keys = {"drift": "double_well", "diffusion": 1, "stationary": stationary}
+    def equation(**keys: Any) -> Config:
+        keys |= {"drift": "double_well", "diffusion": 1}
         given = {"model": {"dim": 2}, "objective": {"kind": "fokker_planck", **keys}}
         return FokkerPlanckTask.resolve(load_config(given))
 
@@ -62,8 +63,9 @@ def _problems() -> dict[str, Config]:
         "5,000 rows, 10 columns": LikelihoodTask.resolve(table, 5000, 10),
         "The same by flow matching": FlowMatchingTask.resolve(matching, 5000, 10),
         "100,000 rows, 100 columns": LikelihoodTask.resolve(table, 100_000, 100),
-        "An equation": equation(stationary=False),
-        "A stationary one": equation(stationary=True),
+        "Fokker-Planck in 2-D": equation(),
+        "The same, stationary": equation(stationary=True),
+        "An equation by descent": equation(method="descent"),
     }
 
 

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -61,7 +62,12 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
 
 def dump_config(config: Config, folder: Path) -> str:
     """Write out every key, for a file in `folder`. A table or a function in memory is left out."""
-    plain = config.model_dump(exclude={"data": {"path"}})
+    fields = type(config.train).model_fields
+    # A key that the training's method has no use for was never chosen, and may not be null.
+    unused = {
+        k for k, v in config.train if v is None and NoneType not in get_args(fields[k].annotation)
+    }
+    plain = config.model_dump(exclude={"data": {"path"}, "train": unused})
     if config.data is not None:
         on_disk = isinstance(config.data.path, str | os.PathLike)
         plain["data"] = {"path": config.data.path if on_disk else None} | plain["data"]

@@ -251,6 +251,10 @@ class FokkerPlanckConfig(ObjectiveConfig):
     diffusion: Annotated[Any, _DIFFUSION, WrapValidator(_or_code)] = Field(
         description="D: a number, a list, a list of rows, `file.py:name` or `{source, parameters}`."
     )
+    method: Annotated[str, choice(["gauss_newton", "descent"])] = chosen(
+        "`gauss_newton` marches in time, or polishes a fit of simulated particles. `descent` is "
+        "the default beyond 16 dimensions, or if a key that tunes it is given."
+    )
     stationary: bool = Field(False, description="Solve for the density that does not change.")
     matching_weight: Weight = Field(1.0, description="The weight of the velocity's squared error.")
     residual_weight: Weight = Field(0.0, description="The weight of log p's squared residual.")

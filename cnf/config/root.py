@@ -111,6 +111,11 @@ class TrainConfig(Section):
     seconds: Positive | None = Field(
         None, description="Stop after this much wall-clock time, compiling and validation included."
     )
+    effort: Annotated[Positive, Field(le=100)] = Field(
+        1.0,
+        description="Multiplies the work and the accuracy that a Fokker-Planck run chooses for "
+        "itself.",
+    )
     batch_size: Count = chosen("Rows or samples in a step, over all processes.")
     optimizer: Annotated[str, choice(["adam", "soap"])] = chosen(
         "Adam, or SOAP: Adam in each weight matrix's eigenbases."

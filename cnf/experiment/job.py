@@ -17,24 +17,30 @@ from cnf.runs.checkpoints import State
 from cnf.runs.run import Run
 from cnf.tasks import TASKS
 from cnf.tasks.base import Task
+from cnf.training.base import Trainer
 from cnf.training.distributed import from_leader
 from cnf.training.optimizers import OPTIMIZERS
 from cnf.training.schedule import Budget
-from cnf.training.trainer import Descent, Trainer
+from cnf.training.trainer import Descent, DescentTrainer
 from cnf.training.validation import Validator
 
 
 @dataclass(frozen=True)
 class TrainingJob:
-    """A task with its trainer. The trainer's flow shares its blocks with `saved`."""
+    """A task with its trainer. A descent trains the very blocks that `saved` holds."""
 
     task: Task
     saved: SavedFlow
     trainer: Trainer
     fingerprint: resume.Fingerprint
 
+    def result(self) -> SavedFlow:
+        """Return the flow as it is to be saved now."""
+        fitted = self.trainer.fitted()
+        return self.saved if fitted is None else self.saved.reshaped(*fitted)
+
     def open_run(self, folder: Path) -> Run:
-        return Run.open(folder, self.task.config.device, base=self.saved.own_base)
+        return Run.open(folder, self.task.config.device, base=self.result().own_base)
 
 
 def prepare(
@@ -50,20 +56,19 @@ def prepare(
         resume.refuse_to_resume(folder, resume.difference(checkpoint["recipe"], fingerprint))
     saved = initial_flow(config, task.columns, task.transform, task.dtype)
     flow = _training_flow(task, saved)
+    trainer = task.own_trainer(flow, budget, group)
 
     def compiles() -> bool:
         if config.train.compile != "auto":
             return config.train.compile
         if checkpoint is not None:
             return checkpoint["compile"]
-        return compiling_pays(config.train, flow, task.objective)
+        return trainer is None and compiling_pays(config.train, flow, task.objective)
 
-    flow.compiled = from_leader(group, compiles)
-    task.config = config.replace(train=config.train.replace(compile=flow.compiled))
-    trainer = _trainer(task, flow, budget, group)
+    task.config = config.replace(train=config.train.replace(compile=from_leader(group, compiles)))
+    trainer = trainer or _descent_trainer(task, flow, budget, group)
     if checkpoint is not None:
-        before = checkpoint["trainer"]["log"][0]["validation_loss"]
-        now = trainer.evaluate(gap=False).loss
+        before, now = trainer.initial_loss(checkpoint["trainer"]), trainer.initial_loss()
         resume.refuse_to_resume(folder, resume.difference_in_loss(before, now))
         trainer.load_state_dict(checkpoint["trainer"])
     return TrainingJob(task, saved, trainer, fingerprint)
@@ -83,8 +88,9 @@ def _training_flow(task: Task, saved: SavedFlow) -> CNF:
     return flow
 
 
-def _trainer(task: Task, flow: CNF, budget: Budget, group: ProcessGroup) -> Trainer:
+def _descent_trainer(task: Task, flow: CNF, budget: Budget, group: ProcessGroup) -> Trainer:
     config, train, objective = task.config, task.config.train, task.objective
+    flow.compiled = train.compile is True
     generator = torch.Generator(config.device).manual_seed(config.seed)
     optimizer = OPTIMIZERS[train.optimizer](
         flow.parameters(), momentum=train.momentum, weight_decay=train.weight_decay
@@ -98,7 +104,7 @@ def _trainer(task: Task, flow: CNF, budget: Budget, group: ProcessGroup) -> Trai
         # Validation makes too few calls to repay a slow build.
         compile=flow.compiled and builds_quickly(flow, objective.validation_jobs),
     )
-    return Trainer(
+    return DescentTrainer(
         Descent(flow, objective, optimizer, generator, group),
         validator,
         budget,

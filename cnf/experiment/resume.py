@@ -16,7 +16,7 @@ Fingerprint = dict[str, Any]
 _FREE_KEYS = {
     *("train.steps", "train.seconds", "train.patience", "train.compile"),
     *("train.checkpoint_seconds", "train.tensorboard", "train.evaluation_samples"),
-    "objective.tolerance",
+    *("train.effort", "objective.tolerance"),
 }
 _SAME_LOSS = 1e-4
 

@@ -14,7 +14,7 @@ from cnf.experiment.job import TrainingJob
 from cnf.runs import format as layout
 from cnf.runs import log
 from cnf.runs.writer import Destination
-from cnf.training.trainer import Status, Trainer
+from cnf.training.base import Status, Trainer
 
 
 class Checkpointer:
@@ -69,19 +69,18 @@ class Checkpointer:
 
 def write_run(staged: Path, job: TrainingJob, status: Status) -> None:
     """Write a run that opens, into a scratch folder whose files then move up into its parent."""
-    task, saved, trainer = job.task, job.saved, job.trainer
+    task, saved, trainer = job.task, job.result(), job.trainer
     layout.write_json(staged / layout.MANIFEST, saved.manifest.model_dump())
     (staged / layout.CONFIG).write_text(dump_config(task.config, staged.parent), encoding="utf-8")
     state = {key: value.cpu().contiguous() for key, value in saved.weights.state_dict().items()}
     (staged / layout.WEIGHTS).write_bytes(safetensors.torch.save(state))
     (staged / layout.DATA).write_bytes(safetensors.numpy.save(task.arrays))
     (staged / layout.LOG).write_bytes(log.as_csv(trainer.log))
-    best = next(row for row in trainer.log if row["step"] == trainer.validator.best_step)
-    gap = best["solver_gap"]
+    gap = next(row["solver_gap"] for row in trainer.log if row["step"] == trainer.best_step)
     metrics = {
         "status": status,
         "steps": trainer.step,
-        "best_step": trainer.validator.best_step,
+        "best_step": trainer.best_step,
         "skipped_steps": trainer.skipped_steps,
         "stalled": trainer.stalled,
         "seconds": round(trainer.budget.elapsed, 3),

@@ -1,6 +1,5 @@
 """`cnf.train`: from a config to a run folder."""
 
-import math
 import os
 import tempfile
 from collections.abc import Callable, Mapping
@@ -25,9 +24,9 @@ from cnf.runs.run import Run
 from cnf.runs.writer import Destination
 from cnf.tasks.figures import draw_figures
 from cnf.training import distributed
+from cnf.training.base import Status, Trainer
 from cnf.training.schedule import Budget
 from cnf.training.signals import StopRequest
-from cnf.training.trainer import TOLERABLE_SOLVER_GAP, Status, Trainer
 
 _Parcel = tuple[Path, dict[str, Any], dict[str, bytes]]
 _NEEDED_TO_OPEN = (layout.MANIFEST, layout.WEIGHTS, layout.CONFIG, layout.METRICS, layout.LOG)
@@ -122,7 +121,7 @@ def _lead(
                 return _conclude(job, status, stop, destination, checkpointer.saved_step)
             notify(
                 f"The run in {destination.folder} had finished already; "
-                f"to train on, raise train.{_limit_reached(trainer)}."
+                f"to train on, raise train.{trainer.limit_reached()}."
             )
             return earlier
 
@@ -178,12 +177,6 @@ def _already_saved(job: TrainingJob, destination: Destination) -> Run | None:
     return None
 
 
-def _limit_reached(trainer: Trainer) -> str:
-    if trainer.stalled:
-        return "patience"
-    return "steps" if trainer.step >= (trainer.budget.steps or math.inf) else "seconds"
-
-
 def _conclude(
     job: TrainingJob, status: Status, stop: StopRequest, destination: Destination, saved_step: int
 ) -> Run:
@@ -191,7 +184,7 @@ def _conclude(
     trainer = job.trainer
     again = f"; --resume goes on from step {saved_step:,}" if saved_step else ""
     doomed = status == "diverged" and saved_step
-    if status != "finished" and trainer.validator.best_step == 0:
+    if status != "finished" and trainer.best_step == 0:
         if doomed and not destination.holds_own_run:
             destination.discard()
         raise _failure(status, trainer, "nothing had been learnt, so no run was saved", again)
@@ -217,7 +210,8 @@ def _conclude(
         if status == "finished":
             if not job.task.config.train.tensorboard:
                 log.clear_events(folder)
-            _notify_of_doubts(trainer)
+            for doubt in trainer.doubts():
+                notify(doubt)
             draw_figures(run)
             if advice := (run.metrics.get("solution") or {}).get("advice"):
                 notify(f"The run has not converged. {advice}")
@@ -234,25 +228,3 @@ def _failure(status: Status, trainer: Trainer, outcome: str, again: str) -> Base
         f"Training stopped at step {trainer.step:,} because {trainer.diagnosis} ({outcome}); "
         "lower train.learning_rate, or allow more solver.steps or solver.max_steps."
     )
-
-
-def _notify_of_doubts(trainer: Trainer) -> None:
-    best_step = trainer.validator.best_step
-    ends = (best_step, trainer.step)
-    gap = max(row["solver_gap"] or 0.0 for row in trainer.log if row["step"] in ends)
-    if gap > 2 * TOLERABLE_SOLVER_GAP * trainer.objective.loss_scale(trainer.validator.best_loss):
-        notify(
-            f"The training solver's loss is {gap:.2g} from the converged one, so the flow may have "
-            "learnt the solver's error; raise solver.steps, or tighten solver.rtol and solver.atol."
-        )
-    if trainer.skipped_steps:
-        notify(
-            f"{trainer.skipped_steps:,} of {trainer.step:,} steps were skipped for want of a "
-            "finite gradient; consider a lower train.learning_rate."
-        )
-    if best_step == 0:
-        notify(
-            "No step improved on the untrained flow, so that is what was saved; "
-            "unless the transform alone fits the data, train for longer or lower "
-            "train.learning_rate."
-        )

@@ -42,6 +42,16 @@ class Diffusion(NamedTuple):
             return vectors @ self.values[0].T
         return (self.values * vectors[..., None, :]).sum(-1)
 
+    def directions(self, x: Tensor) -> Tensor:
+        """Return vectors `(count, *x.shape)` whose outer products add up to D, none all zero."""
+        if self.values.ndim == 3:
+            values, vectors = torch.linalg.eigh(self.values)
+            roots = (vectors * values.clamp(min=0).sqrt()[:, None]).permute(2, 0, 1)
+        else:
+            roots = axes(x) * self.values.clamp(min=0).sqrt()
+        used = roots.flatten(1).any(1)
+        return (roots[used] if used.any() else roots[:1]).expand(-1, *x.shape)
+
     def contract(self, hessian: Tensor) -> Tensor:
         """Return D : H for whole Hessians."""
         if self.values.ndim == 3:

@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -19,11 +20,20 @@ from cnf.config.root import Config, find_device
 from cnf.config.types import per_coordinate, square_matrix
 from cnf.data.columns import Columns
 from cnf.errors import InputError
+from cnf.fields.mlp import MLP
 from cnf.flow.bases import check_base
 from cnf.flow.model import CNF
 from cnf.flow.transforms import ColumnTransform
 from cnf.runs import format as layout
-from cnf.runs.format import Architecture, GaussianBase, Manifest, MixtureBase, OwnBase, RunBase
+from cnf.runs.format import (
+    Architecture,
+    BlockSpan,
+    GaussianBase,
+    Manifest,
+    MixtureBase,
+    OwnBase,
+    RunBase,
+)
 from solvers import Solver
 
 _MOST_WEIGHTS = 500_000_000
@@ -62,16 +72,36 @@ class SavedFlow:
     def flow(self, dtype: str | None = None) -> CNF:
         """Return the flow, on a copy: a cast to float32 would round the transform for good."""
         dtype = dtype or self.manifest.dtype
-        own = copy.deepcopy(self.weights)
+        own, shape = copy.deepcopy(self.weights), self.manifest.model
         flow = CNF(
             list(own.blocks),
             len(self.manifest.columns.names),
             base=self.base(dtype),
             transform=own.transform,
-            t1=self.manifest.model.t1,
-            solver=converged_solver(getattr(torch, dtype)),
+            t1=shape.t1,
+            knots=[span.t1 for span in shape.spans[:-1]] if shape.spans else None,
+            solver=converged_solver(getattr(torch, dtype), shape.scale),
         )
         return flow.to(next(own.parameters()).device, getattr(torch, dtype))
+
+    def reshaped(
+        self, blocks: Sequence[MLP], scale: float, transform: ColumnTransform | None
+    ) -> "SavedFlow":
+        """Return this flow with blocks that training chose. A new transform displaces the base."""
+        shape = self.manifest.model.replace(
+            spans=[BlockSpan(t1=block.t1, hidden=list(block.hidden)) for block in blocks],
+            blocks=len(blocks),
+            hidden=list(blocks[-1].hidden),
+            time_degree=blocks[0].time_degree,
+            scale=min(scale, 1.0),
+        )
+        if transform is None:
+            weights = Weights(nn.ModuleList(blocks), self.weights.transform, self.weights.base)
+            manifest = self.manifest.model_copy(update={"model": shape})
+            return SavedFlow(manifest, weights, self.own_base)
+        changes = {"model": shape.replace(whiten=True), "base": None}
+        weights = Weights(nn.ModuleList(blocks), transform, None)
+        return SavedFlow(self.manifest.model_copy(update=changes), weights)
 
 
 def initial_flow(
@@ -125,10 +155,10 @@ def read_flow(
     return SavedFlow(manifest, weights.to(device), own_base)
 
 
-def converged_solver(dtype: torch.dtype) -> Solver:
+def converged_solver(dtype: torch.dtype, scale: float = 1.0) -> Solver:
     """Return the solver behind every reported number. In float32, a tighter one gains nothing."""
     tolerance = 1e-6 if dtype == torch.float64 else 1e-5
-    return Solver("tsit5", rtol=tolerance, atol=tolerance)
+    return Solver("tsit5", rtol=tolerance, atol=tolerance * min(10 * scale, 1))
 
 
 def _blocks(shape: Architecture, columns: Columns, seed: int = 0) -> nn.ModuleList:
@@ -138,7 +168,14 @@ def _blocks(shape: Architecture, columns: Columns, seed: int = 0) -> nn.ModuleLi
         raise InputError(f"The model would have {count:,} weights; lower model.hidden.")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return nn.ModuleList(shape.field.build(shape, *sizes) for _ in range(shape.blocks))
+        if shape.spans is None:
+            return nn.ModuleList(shape.field.build(shape, *sizes) for _ in range(shape.blocks))
+        options = shape.model_dump(include={"activation", "time", "time_degree", "affine"})
+        starts = [0.0, *(span.t1 for span in shape.spans[:-1])]
+        return nn.ModuleList(
+            MLP(sizes[0], t0=t0, **span.model_dump(), **options)
+            for t0, span in zip(starts, shape.spans, strict=True)
+        )
 
 
 def _empty_weights(manifest: Manifest) -> Weights:

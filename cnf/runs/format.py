@@ -16,7 +16,7 @@ from cnf.data.columns import Columns
 from cnf.data.files import atomic_write
 from cnf.errors import InputError
 
-FORMAT = 2
+FORMAT = 3
 KIND = "cnf-toolkit run"
 
 MANIFEST = "run.json"
@@ -34,11 +34,22 @@ FILES = (CONFIG, WEIGHTS, DATA, LOG, METRICS, DENSITY_FIGURE, TRAINING_FIGURE, M
 _MOST_WHITENED_COLUMNS = 1000  # by `warp`, as the cost grows with their cube
 
 
+class BlockSpan(BaseModel):
+    """A block that is an `MLP` on its own span of time, from the last one's end to `t1`."""
+
+    t1: float
+    hidden: list[int]
+
+
 class Architecture(BlocksConfig):
     """The shape of a saved flow: its blocks, and the stages of its transform."""
 
     whiten: bool
     warp: bool
+    spans: list[BlockSpan] | None
+    """Each block's own end and widths, if training chose them. Otherwise all are alike."""
+    scale: float = Field(gt=0)
+    """The least spread of a coordinate in the flow's space, if it is known to be under 1."""
 
     @classmethod
     def of(cls, model: ModelConfig, dim: int) -> Self:
@@ -46,7 +57,7 @@ class Architecture(BlocksConfig):
         kind = model.transform.kind
         whiten = kind == "whiten" or (kind == "warp" and dim <= _MOST_WHITENED_COLUMNS)
         shared = {key: getattr(model, key) for key in BlocksConfig.model_fields}
-        return cls(**shared, whiten=whiten, warp=kind == "warp")
+        return cls(**shared, whiten=whiten, warp=kind == "warp", spans=None, scale=1.0)
 
     @model_validator(mode="after")
     def _takes_no_default(self) -> Self:
@@ -108,7 +119,9 @@ class Manifest(BaseModel):
     @classmethod
     def _migrated(cls, plain: dict[str, Any]) -> dict[str, Any]:
         if plain.get("format") == 1:
-            return {**plain, "format": 2, "model": {**plain["model"], "warp": False}}
+            plain = {**plain, "format": 2, "model": {**plain["model"], "warp": False}}
+        if plain.get("format") == 2:
+            plain = {**plain, "format": 3, "model": {**plain["model"], "spans": None, "scale": 1}}
         return plain
 
 

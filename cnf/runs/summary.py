@@ -65,10 +65,11 @@ def describe_training(metrics: dict[str, Any]) -> list[str]:
 def describe_run(folder: Path, manifest: Manifest, metrics: dict[str, Any]) -> str:
     columns, model = manifest.columns, manifest.model
     given = f", given {listing(columns.context_names)}" if columns.context else ""
+    last = " or less" if any(span.hidden != model.hidden for span in model.spans or []) else ""
     lines = [
         f"Run: {folder}",
         f"Density of {listing(columns.names)}{given}",
-        f"Field: {counted(model.blocks, 'block')} {model.field.describe(model)}, "
+        f"Field: {counted(model.blocks, 'block')} {model.field.describe(model)}{last}, "
         f"in {manifest.dtype}",
     ]
     return "\n".join(lines + describe_training(metrics))

@@ -12,7 +12,10 @@ from cnf.data.columns import Columns
 from cnf.flow.model import CNF
 from cnf.flow.transforms import ColumnTransform
 from cnf.objectives.base import Objective
+from cnf.objectives.distributed import ProcessGroup
 from cnf.runs.run import Run
+from cnf.training.base import Trainer
+from cnf.training.schedule import Budget
 
 TASKS: dict[str, type["Task"]] = {}
 
@@ -59,6 +62,10 @@ class Task(ABC):
     @abstractmethod
     def prepare(self, flow: CNF) -> None:
         """Give a new flow, which has no transform and is not compiled yet, its first weights."""
+
+    def own_trainer(self, flow: CNF, budget: Budget, group: ProcessGroup) -> Trainer | None:
+        """Return a trainer for a prepared flow, if descending the objective is not the way."""
+        return None
 
     @abstractmethod
     def report(self, run: Run) -> dict[str, Any]:

@@ -84,8 +84,18 @@ def advice(solution: dict[str, Any], problem: str, config: Config) -> str:
     )
     if bound <= tolerance:
         return f"{size} That is too close to call; raise train.evaluation_samples."
-    model = "widen model.hidden" + ("" if "mixed" in solution else " or shorten model.t1")
-    return f"{size} Allow more train.steps or train.seconds, or else {model}."
+    return f"{size} {_remedy(config)}."
+
+
+def _remedy(config: Config) -> str:
+    train, keys = config.train, config.objective.options
+    if keys["method"] == "descent":
+        model = "widen model.hidden" + ("" if keys["stationary"] else " or shorten model.t1")
+        return f"Allow more train.steps or train.seconds, or else {model}"
+    effort = f"train.effort from {train.effort:g} to {3 * train.effort:g}"
+    if limits := [f"train.{key}" for key in ("seconds", "steps") if getattr(train, key)]:
+        return f"Allow more {' and '.join(limits)}, or else raise {effort}"
+    return f"Raise {effort}" + ("" if keys["stationary"] else ", or shorten model.t1")
 
 
 def _affordable_bound(

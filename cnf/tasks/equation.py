@@ -60,7 +60,7 @@ class EquationTask(Task, Generic[_Equation]):
             raise
         except (TypeError, ValueError) as error:
             raise InputError(f"In the config's objective section: {error}") from None
-        batch_size = max(config.train.batch_size, 2)
+        batch_size = max(config.train.batch_size or _TRIAL_POINTS, 2)
         self.objective = EquationObjective(self.equation, batch_size, config.seed, self.annealing)
 
     @classmethod

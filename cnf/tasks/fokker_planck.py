@@ -9,13 +9,15 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from cnf.config.fields import NetworkConfig
 from cnf.config.objectives import FokkerPlanckConfig
-from cnf.config.root import Config
+from cnf.config.root import Config, SolverConfig, resolve
 from cnf.data.files import atomic_write
 from cnf.errors import InputError
 from cnf.flow.backends import Job, builds_quickly
 from cnf.flow.model import CNF
 from cnf.objectives.diffusion import diffusion_at
+from cnf.objectives.distributed import ProcessGroup
 from cnf.objectives.fokker_planck import FokkerPlanck
 from cnf.plots import overview
 from cnf.problems.catalog import DoubleWell, OrnsteinUhlenbeck
@@ -25,11 +27,29 @@ from cnf.runs.builder import converged_solver
 from cnf.runs.run import Run
 from cnf.tasks import convergence
 from cnf.tasks.equation import EquationTask, TrialCall, with_error
+from cnf.training.base import Trainer
+from cnf.training.marching import MarchingTrainer
+from cnf.training.schedule import Budget
+from cnf.training.stationary import StationaryTrainer
 from solvers import Solver
 
 # The exact residual costs one direction a coordinate, so it is measured on fewer samples.
 _MOST_RESIDUAL_NUMBERS = 2**15
 _FEW_BLOCKS = 4  # Beyond so many, a solve is dear enough to take fewer samples, and to compile.
+_MOST_DIMENSIONS = 16  # Beyond, a network has too many weights for Gauss-Newton steps.
+_OF_THE_OPTIMIZER = {
+    *("optimizer", "learning_rate", "hold", "momentum", "weight_decay", "average_share"),
+}
+# The keys that tune a descent. A config that gives any of them, or a count of steps, asks for one.
+_OF_DESCENT = {
+    "model": set(NetworkConfig.model_fields) - {"t1"},
+    "solver": set(SolverConfig.model_fields),
+    "objective": {
+        *("matching_weight", "residual_weight", "directions", "robust"),
+        *("time_points", "grading", "emphasis"),
+    },
+    "train": {"batch_size", "average_steps", "validate_every", "patience", *_OF_THE_OPTIMIZER},
+}
 
 
 class FokkerPlanckTask(EquationTask[FokkerPlanck]):
@@ -37,17 +57,37 @@ class FokkerPlanckTask(EquationTask[FokkerPlanck]):
 
     @classmethod
     def resolve(cls, config: Config) -> Config:
-        if config.objective.options["stationary"]:
-            # With more momentum, a drift that circulates makes training orbit.
+        dim, keys = config.model.dim or 1, config.objective.options
+        tuned = any(getattr(config, name).model_fields_set & of for name, of in _OF_DESCENT.items())
+        tuned = tuned or config.train.steps is not None
+        method = keys["method"] or (
+            "descent" if tuned or dim > _MOST_DIMENSIONS else "gauss_newton"
+        )
+        config = config.replace(objective=config.objective.replace(method=method))
+        if method == "gauss_newton":
+            return _for_gauss_newton(config, dim, keys["stationary"])
+        if keys["method"] is None and not tuned:  # In many dimensions, a sample says more.
+            steps = None if config.train.seconds else round(600 * config.train.effort)
+            train = {"steps": steps, "batch_size": 64}
+            config = config.with_defaults({"train": train, "objective": {"time_points": 4}})
+        if keys["stationary"]:  # With more momentum, a drift that circulates makes training orbit.
             config = config.with_defaults({"train": {"momentum": 0.25}})
         return super().resolve(config)
+
+    def own_trainer(self, flow: CNF, budget: Budget, group: ProcessGroup) -> Trainer | None:
+        if self.config.objective.options["method"] == "descent":
+            return None
+        trainer = StationaryTrainer if self.equation.stationary else MarchingTrainer
+        return trainer(self.equation, flow, self.config, budget, group)
 
     def build(self, keys: FokkerPlanckConfig, dim: int) -> FokkerPlanck:
         diffusion = keys.build_diffusion()
         if isinstance(diffusion, list) and len(diffusion) != dim:
             raise InputError(f"objective.diffusion has {len(diffusion)} entries; give it {dim}.")
         functions = {"drift": keys.drift.build(dim), "diffusion": diffusion}
-        options = {key: value for key, value in keys.options.items() if key != "tolerance"}
+        options = {
+            key: value for key, value in keys.options.items() if key not in ("tolerance", "method")
+        }
         return FokkerPlanck(**options | functions)
 
     def trial_calls(self, t: Tensor, x: Tensor) -> Iterator[TrialCall]:
@@ -125,3 +165,27 @@ def _coarsen(flow: CNF) -> None:
         if (flow.log_prob(x) - log_prob).abs().max() < 0.01:
             return
     flow.solver = solver
+
+
+def _for_gauss_newton(config: Config, dim: int, stationary: bool) -> Config:
+    """Return the config with the first network of a method that widens it as it needs to."""
+    if stationary:
+        hidden = [min(16 + 2 * dim, 40), 20]
+    else:  # In many dimensions, one wide layer does more with as many weights.
+        hidden = [12 + 2 * dim] * 2 if dim <= 4 else [min(5 * dim, 48)]
+    fixed = {"activation": "tanh", "time": "concat", "affine": True, "blocks": 1}
+    model = {"hidden": hidden, "time_degree": 1 if stationary or dim > 12 else 2, **fixed}
+    defaults = {"model": model | {"transform": {"kind": "standardize"}}, "train": {"steps": None}}
+    config = resolve(config, defaults)
+    unusable = [f"model.{key}" for key in fixed if getattr(config.model, key) != fixed[key]]
+    unusable += [
+        f"train.{key}" for key in sorted(_OF_THE_OPTIMIZER & config.train.model_fields_set)
+    ]
+    if config.model.field.kind != "mlp" or len(config.model.hidden) > 2:
+        unusable.append("model.field" if config.model.field.kind != "mlp" else "model.hidden")
+    if unusable:
+        raise InputError(
+            "The method gauss_newton fits one or two tanh layers in its own way, and cannot "
+            f"follow {unusable[0]}; remove that key, or set objective.method to descent."
+        )
+    return config

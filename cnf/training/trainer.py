@@ -1,9 +1,9 @@
-"""The training loop, for any objective."""
+"""Training by gradient descent, for any objective."""
 
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,12 +16,11 @@ from cnf.objectives.base import Objective
 from cnf.objectives.distributed import PeerError, ProcessGroup
 from cnf.progress import Report
 from cnf.training import distributed
+from cnf.training.base import CheckpointHook, Status, Trainer
 from cnf.training.optimizers import Optimizer
 from cnf.training.schedule import Budget, Schedule
 from cnf.training.validation import Validation, Validator
 from solvers import AdjointError, SolverError
-
-Status = Literal["finished", "interrupted", "diverged"]
 
 TOLERABLE_SOLVER_GAP = 0.03
 _RUNAWAY_GAP = 0.25
@@ -121,16 +120,8 @@ def clip(loss: Tensor, gradients: list[Tensor]) -> float:
     return value
 
 
-class CheckpointHook(Protocol):
-    def __call__(self, trainer: "Trainer", *, now: bool) -> None:
-        """Save a trainer that is between two steps, if that is due or asked for `now`."""
-
-
-class Trainer:
-    """The training loop: it descends within a budget, and leaves the best weights in its flow.
-
-    Every process of a group runs one. They decide alike, since they decide on the same numbers.
-    """
+class DescentTrainer(Trainer):
+    """Descends within a budget, and leaves the best validated weights in its flow."""
 
     _PLAIN_STATE = (
         *("step", "skipped_steps", "finished", "log", "diagnosis"),
@@ -147,16 +138,19 @@ class Trainer:
         add_solver_steps: bool,
         stalls_count_from: float = 0.0,
     ) -> None:
-        self.flow, self.objective, self.group = descent.flow, descent.objective, descent.group
-        self.descent, self.validator, self.budget = descent, validator, budget
+        super().__init__(budget, descent.group)
+        self.flow, self.objective = descent.flow, descent.objective
+        self.descent, self.validator = descent, validator
         self._config, self._stalls_count_from = config, stalls_count_from
         self._add_solver_steps = add_solver_steps
         self.schedule = Schedule(warming_up=self.objective.warm_up > 0)
-        self.step = self.skipped_steps = self._skips_in_a_row = 0
-        self.finished, self.diagnosis = False, ""
-        self.log: list[dict[str, float | None]] = []
+        self._skips_in_a_row = 0
         self._recent_losses: list[float] = []
         self._learning_rate: float | None = None
+
+    @property
+    def best_step(self) -> int:
+        return self.validator.best_step
 
     @property
     def stalled(self) -> bool:
@@ -165,7 +159,6 @@ class Trainer:
     def fit(
         self, report: Report, checkpoint: CheckpointHook, must_stop: Callable[[], bool]
     ) -> Status:
-        """Train until the budget ends, `must_stop` says so or the loss diverges."""
         status: Status
         try:
             status = "finished" if self.finished else self._descend(report, checkpoint, must_stop)
@@ -190,6 +183,37 @@ class Trainer:
 
     def evaluate(self, *, gap: bool) -> Validation:
         return distributed.from_leader(self.group, lambda: self.validator.evaluate(gap=gap))
+
+    def initial_loss(self, state: dict[str, Any] | None = None) -> float:
+        return state["log"][0]["validation_loss"] if state else self.evaluate(gap=False).loss
+
+    def limit_reached(self) -> str:
+        if self.stalled:
+            return "patience"
+        return "steps" if self.step >= (self.budget.steps or math.inf) else "seconds"
+
+    def doubts(self) -> list[str]:
+        doubts = []
+        ends = (self.best_step, self.step)
+        gap = max(row["solver_gap"] or 0.0 for row in self.log if row["step"] in ends)
+        if gap > 2 * TOLERABLE_SOLVER_GAP * self.objective.loss_scale(self.validator.best_loss):
+            doubts.append(
+                f"The training solver's loss is {gap:.2g} from the converged one, so the flow may "
+                "have learnt the solver's error; raise solver.steps, or tighten solver.rtol and "
+                "solver.atol."
+            )
+        if self.skipped_steps:
+            doubts.append(
+                f"{self.skipped_steps:,} of {self.step:,} steps were skipped for want of a "
+                "finite gradient; consider a lower train.learning_rate."
+            )
+        if self.best_step == 0:
+            doubts.append(
+                "No step improved on the untrained flow, so that is what was saved; "
+                "unless the transform alone fits the data, train for longer or lower "
+                "train.learning_rate."
+            )
+        return doubts
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._PLAIN_STATE} | {

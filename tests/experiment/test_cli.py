@@ -19,7 +19,7 @@ from cnf.data.table import BLOCK_ROWS
 from cnf.flow.backends.cpu_kernel import library
 from cnf.runs.run import evaluator_of, saved_flow
 from cnf.tasks.dataset import load_dataset
-from cnf.training.trainer import Trainer
+from cnf.training.trainer import DescentTrainer
 
 
 @pytest.fixture
@@ -65,14 +65,14 @@ def test_training_says_where_its_figure_is_in_any_dimension(cli, config, monkeyp
 
 
 def test_a_request_to_terminate_saves_the_run(cli, config, monkeypatch):
-    take_step = Trainer._take_step
+    take_step = DescentTrainer._take_step
 
     def terminated_at_step_five(trainer, learning_rate):
         take_step(trainer, learning_rate)
         if trainer.step == 5:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    monkeypatch.setattr(Trainer, "_take_step", terminated_at_step_five)
+    monkeypatch.setattr(DescentTrainer, "_take_step", terminated_at_step_five)
     assert "best weights so far are in out" in cli(f"train {config} --out out", 130).err
     assert cnf.Run.open("out").metrics["best_step"] == 5
 

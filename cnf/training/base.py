@@ -1,0 +1,82 @@
+"""What `cnf.train` needs from a way of training."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, Protocol
+
+from cnf.fields.mlp import MLP
+from cnf.flow.transforms import ColumnTransform
+from cnf.objectives.distributed import ProcessGroup
+from cnf.progress import Report
+from cnf.training.schedule import Budget
+
+Status = Literal["finished", "interrupted", "diverged"]
+
+
+class Fitted(NamedTuple):
+    """A flow whose shape its training chose. Each block's own span gives the knots."""
+
+    blocks: list[MLP]
+    scale: float
+    """The least spread of a coordinate at any time, which the solver's `atol` must resolve."""
+    transform: ColumnTransform | None = None
+    """If there is one, it replaces the config's, and the base is the standard normal."""
+
+
+class CheckpointHook(Protocol):
+    def __call__(self, trainer: "Trainer", *, now: bool) -> None:
+        """Save a trainer that is between two steps, if that is due or asked for `now`."""
+
+
+class Trainer(ABC):
+    """A training that can be stopped, saved and resumed.
+
+    Every process of a group runs one. They decide alike, since they decide on the same numbers.
+    """
+
+    def __init__(self, budget: Budget, group: ProcessGroup) -> None:
+        self.budget, self.group = budget, group
+        self.step = self.skipped_steps = 0
+        self.finished = False
+        self.diagnosis = ""
+        """Why it diverged."""
+        self.log: list[dict[str, float | None]] = []
+        """The rows of `log.csv`. One of them has the `best_step`."""
+
+    @property
+    @abstractmethod
+    def best_step(self) -> int:
+        """The step whose weights are kept, or 0 if nothing has been learnt."""
+
+    @property
+    def stalled(self) -> bool:
+        """Whether early stopping has set in."""
+        return False
+
+    @abstractmethod
+    def fit(
+        self, report: Report, checkpoint: CheckpointHook, must_stop: Callable[[], bool]
+    ) -> Status:
+        """Train until the budget ends, `must_stop` says so or the loss diverges."""
+
+    def fitted(self) -> Fitted | None:
+        """Return the result so far, unless it is in the weights of the flow that was given."""
+        return None
+
+    def doubts(self) -> list[str]:
+        """Return what the user should hear about a training that has finished."""
+        return []
+
+    @abstractmethod
+    def limit_reached(self) -> str:
+        """Name the key of `train` that ended it."""
+
+    @abstractmethod
+    def initial_loss(self, state: dict[str, Any] | None = None) -> float:
+        """Return the untrained flow's loss, as it is now or as a checkpoint's `state` has it."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...

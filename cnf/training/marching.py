@@ -1,0 +1,293 @@
+"""Marching in time: fit one short block of a Fokker-Planck flow, freeze it, and go on.
+
+A cloud of points carries the density's exact scores from block to block, so an error cannot hide
+behind later times, and a block costs the same however long the past is. docs/method.md has the rule
+for the blocks' lengths and widths.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cnf.fields.taped_mlp import Chart, Progress, TapedMLP, as_mlp, initial_weights
+from cnf.flow.bases import base_derivatives, base_log_prob
+from cnf.objectives.fokker_planck import matching_velocity
+from cnf.training import distributed
+from cnf.training.base import Fitted
+from cnf.training.gauss_newton import GaussNewtonTrainer, count_of, huber
+
+_CLOUD, _CHECKED = 8192, 1024
+# The cloud is wider than the density and its weights undo only part of that, so tails are fitted.
+_WIDENING, _WEIGHT_POWER = 0.7, 0.35
+_AIM = 0.012  # the displacement, in the density's own widths, that all blocks together may miss by
+_FEWEST_BLOCKS, _USUAL_BLOCKS = 6, 32
+_FEWEST_STEPS, _AMPLE_STEPS, _MOST_STEPS = 4, 8, 30  # of Levenberg-Marquardt, in a block
+_MOST_SOLVER_STEPS = 4
+_WIDEN = 3
+
+
+class _Block(NamedTuple):
+    """The block that is being fitted, with the cloud at its start in its own coordinates."""
+
+    span: float
+    chart: Chart
+    y: Tensor
+    score: Tensor
+    metric: Tensor
+    """The root of the Fisher information. By it, half a displacement's square is its KL."""
+
+
+class _Errors(NamedTuple):
+    """A block's mean squared miss on fresh points, in three parts."""
+
+    steady: float
+    """What stays along a path, which a wider network lowers."""
+    varying: float
+    """What changes along a path, which a shorter block lowers."""
+    solver: float
+    """What more solver steps would change."""
+
+
+class MarchingTrainer(GaussNewtonTrainer):
+    """Solves an evolving equation from its base, one block a round."""
+
+    _STATE = (
+        *GaussNewtonTrainer._STATE,
+        *("blocks", "t", "span", "z", "score", "importance", "mean_velocity", "scale"),
+    )
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        model, self.t1 = self.config.model, self.start.t1
+        self.weights = initial_weights(model.hidden, model.time_degree, self.like, self.generator)
+        self.blocks: list[dict[str, Any]] = []
+        self.t, self.scale = 0.0, math.inf
+        self.z, self.score, self.importance = self._first_cloud()
+        self.mean_velocity, self.span = self._first_pace()
+
+    @property
+    def best_step(self) -> int:
+        return int(self.log[-1]["step"] or 0) if self.log else 0
+
+    def fitted(self) -> Fitted:
+        """Return the blocks so far. If they fall short of the end, the flow rests from there on."""
+        blocks = [as_mlp(b["weights"], Chart(*b["chart"]), *b["times"]) for b in self.blocks]
+        if self.t < self.t1:
+            rest = self.weights | {k: torch.zeros_like(self.weights[k]) for k in ("last", "affine")}
+            blocks.append(as_mlp(rest, self._block(0.0).chart, self.t, self.t1))
+        return Fitted(blocks, min(self.scale, float(self.z.std(0).min())))
+
+    def doubts(self) -> list[str]:
+        if self.t >= self.t1:
+            return []
+        return [f"The marching got to t = {self.t:.3g} of {self.t1:g}, and the flow rests there."]
+
+    def _standing(self) -> tuple[float, str]:
+        return self.t / self.t1, f"t = {self.t:.3g}, block {len(self.blocks) + 1}"
+
+    def _round(self, work_left: float) -> bool:
+        """Fit the next block. Keep it and move the cloud on, or else halve it for another try."""
+        if work_left <= 0 and self.step:
+            return True
+        cost, rest = self._cost(), self.t1 - self.t
+        # A quick start needs short blocks whatever they cost. Later ones must reach the end.
+        starting = self.work < work_left / 3
+        shortest = rest * (_FEWEST_STEPS + 3) * cost / max(work_left, cost)
+        shortest = self.t1 * 1e-6 if starting else min(shortest, rest)
+        span = rest / math.ceil(rest / max(self.span, shortest) - 1e-9)
+        to_come = min(rest / span, _USUAL_BLOCKS) if starting else rest / span
+        afforded = work_left / to_come / cost - 2
+        steps = min(max(afforded, _FEWEST_STEPS) * (1 if self.blocks else 2), _MOST_STEPS)
+
+        before, block = self.weights, self._block(span)
+        aim = (_AIM / self.config.train.effort * max(span / self.t1, 1 / _USUAL_BLOCKS)) ** 2
+        loss = self._fit(block, round(min(steps, max(work_left / cost, 1))), aim)
+        errors = distributed.from_leader(self.group, partial(self._errors, block, self._probe()))
+        self.work += cost
+        tolerable, in_time = max(aim, errors.steady), errors.varying + errors.solver
+        if not in_time <= 30 * tolerable and span / 2 > shortest:
+            self.weights = self.weights if math.isfinite(in_time) else before
+            self._rescale(span, span / 2)
+            return False
+        if not math.isfinite(in_time + errors.steady):
+            return True
+        self._freeze(block, self.t1 if span == rest else self.t + span)
+        self.note(loss, errors.steady + errors.varying, errors.solver, time=self.t)
+        self._adapt(span, errors, aim, afforded)
+        return self.t == self.t1
+
+    def _fit(self, block: _Block, steps: int, aim: float) -> float:
+        self.damping, loss = math.inf, math.nan
+        for _ in range(steps):
+            rows, progress = self._draw(self._batch_size())
+            residuals = partial(self._weighted_miss, block, rows, progress)
+            if self.damping == math.inf:  # Begin with a damping that suits this block's loss.
+                sizes = residuals(TapedMLP(self.weights)).norm(dim=1).nan_to_num(0, 0, 0)
+                self.damping = max(self.mean(sizes) ** 2 / 10, 1e-10)
+            loss, self.work = self.least_squares_step(residuals), self.work + self._cost()
+            if loss < aim / 2:
+                break
+        return loss
+
+    def _adapt(self, span: float, errors: _Errors, aim: float, afforded: float) -> None:
+        """Choose the next block's solver steps, length and width from this one's errors."""
+        miss, tolerable = errors.steady + errors.varying, max(aim, errors.steady)
+        wanted = span * (tolerable / max(errors.varying, 1e-300)) ** 0.2
+        if miss > aim:  # A long block hides a poor fit, whose steady error then excuses its length.
+            wanted = min(wanted, self.t1 / _USUAL_BLOCKS)
+        if errors.varying > aim:  # Still more blocks would each get too few steps.
+            wanted = max(wanted, min(span * _AMPLE_STEPS / max(afforded, 1), span))
+        if errors.solver > max(aim, miss) / 10 and self.solver_steps < _MOST_SOLVER_STEPS:
+            self.solver_steps += 1
+        elif errors.solver > max(aim, miss) / 10:
+            wanted = min(wanted, 0.8 * span)
+        elif self.solver_steps > 1:
+            fewer = errors.solver * (self.solver_steps / (self.solver_steps - 1)) ** 8
+            self.solver_steps -= fewer < max(aim, miss) / 30
+        self._rescale(span, min(max(wanted, 0.6 * span), 1.6 * span, self.t1 / _FEWEST_BLOCKS))
+        if errors.steady > 4 * aim and afforded > _WIDEN * _AMPLE_STEPS:
+            self.weights = self.wider() or self.weights
+
+    def _rescale(self, span: float, wanted: float) -> None:
+        """Make the next block `wanted` long, and keep the velocity of one that is `span` long."""
+        self.span = wanted
+        self.weights = self.weights | {
+            k: self.weights[k] * wanted / span for k in ("last", "affine")
+        }
+
+    def _weighted_miss(self, block: _Block, rows: Tensor, stop: Tensor, field: TapedMLP) -> Tensor:
+        miss = self._miss(block, rows, stop, field, self.solver_steps)
+        return miss * self.importance[rows, None].to(miss) ** (_WEIGHT_POWER / 2)
+
+    def _miss(
+        self, block: _Block, rows: Tensor, stop: Tensor, field: TapedMLP, steps: int
+    ) -> Tensor:
+        """Return the field's velocity less the equation's, as a displacement over the block."""
+        y, score = field.transport(block.y[rows], block.score[rows], stop, steps)
+        chart = Chart(*(part.to(y) for part in block.chart))
+        wanted = self._wanted(
+            self.t + stop * block.span, chart.to_flow(stop, y), score @ chart.inverse.T
+        )
+        wanted = (block.span * wanted - chart.travel) @ chart.inverse
+        return (field.velocity(stop, y) - wanted) @ block.metric
+
+    def _wanted(self, t: Progress, z: Tensor, score: Tensor) -> Tensor:
+        return matching_velocity(self.pde, self.start.transform, t, z, score)
+
+    def _probe(self) -> Tensor:
+        """Draw the whole of a batch to check a block on."""
+        order = torch.randperm(len(self.z), generator=self.generator, device=self.z.device)
+        return order[:_CHECKED]
+
+    @torch.no_grad()
+    def _errors(self, block: _Block, rows: Tensor) -> _Errors:
+        """Follow fresh points to three times, with twice the solver steps of the fit."""
+        field, weights = TapedMLP(self.weights), self.importance[rows].to(self.like)
+        stops = self.like.new_tensor([1 / 6, 1 / 2, 1]).repeat_interleave(len(rows))[:, None]
+        fine = self._miss(block, rows.repeat(3), stops, field, 2 * self.solver_steps)
+        fine = fine.unflatten(0, (3, -1))
+        coarse = self._miss(block, rows, stops[-len(rows) :], field, self.solver_steps)
+        steady = fine.mean(0)
+        parts = [steady, (fine - steady).square().mean(0).sqrt(), coarse - fine[-1]]
+        sizes = torch.stack(parts).norm(dim=2) * weights ** (_WEIGHT_POWER / 2)
+        sizes = sizes[:, sizes.isfinite().all(0)]
+        if sizes.shape[1] < 0.98 * len(rows):
+            return _Errors(math.inf, math.inf, math.inf)
+        return _Errors(*huber(sizes, 3 * sizes.mean(1, keepdim=True)).mean(1).tolist())
+
+    @torch.no_grad()
+    def _freeze(self, block: _Block, end: float) -> None:
+        """Keep the block, and carry the cloud to its end."""
+        field, chart = TapedMLP(self.weights), block.chart
+        y, score = field.transport(block.y, block.score, 1.0, 2 * self.solver_steps)
+        sound = (y.sum(1) + score.sum(1)).isfinite()
+        self.scale = min(self.scale, float(chart.root.norm(dim=0).min()))
+        self.blocks.append({"weights": self.weights, "chart": list(chart), "times": [self.t, end]})
+        self.t, self.importance = end, self.importance[sound]
+        self.z = chart.to_flow(1.0, y[sound].double())
+        self.score = score[sound].double() @ chart.inverse.T
+        # The next chart moves with the cloud, so that much of the velocity leaves the weights.
+        drift = self._average(field.velocity(1.0, y[sound]).double())
+        self.mean_velocity = (chart.travel + drift @ chart.root) / block.span
+        affine = self.weights["affine"].clone()
+        affine[:, len(drift)] -= self._average(field.velocity(0.5, y[sound]).double())
+        self.weights = self.weights | {"affine": affine}
+        distributed.broadcast(self.group, [self.z, self.score, self.mean_velocity])
+
+    def _block(self, span: float) -> _Block:
+        """Return a block whose chart whitens the cloud, and follows its mean."""
+        mean = self._average(self.z)
+        spread = self._average((self.z - mean).square()).sqrt()
+        standard = (self.z - mean) / spread
+        weighted = standard * self._shares()[:, None]
+        root, inverse = _symmetric_powers(weighted.T @ standard, (0.5, -0.5), 1e-12)
+        travel = span * self.mean_velocity
+        chart = Chart(mean + travel / 2, travel, root * spread, inverse / spread[:, None])
+        score = self.score @ chart.root.T
+        # No smooth density has less information than the Gaussian of its covariance.
+        (metric,) = _symmetric_powers(self._fisher(score), [0.5], 1.0)
+        parts = (chart.from_flow(0.0, self.z), score, metric)
+        return _Block(span, chart, *(part.to(self.like) for part in parts))
+
+    def _fisher(self, score: Tensor) -> Tensor:
+        """Return the Fisher information, with the few largest scores cut down to the others'."""
+        lengths = score.norm(dim=1, keepdim=True)
+        cut = score * (lengths.quantile(0.9) * 2 / lengths).nan_to_num().clamp(max=1)
+        return (cut * self.importance[:, None]).T @ cut / self.importance.sum()
+
+    def _shares(self) -> Tensor:
+        weights = self.importance**_WEIGHT_POWER
+        return weights / weights.sum()
+
+    def _average(self, values: Tensor) -> Tensor:
+        return self._shares() @ values
+
+    def _draw(self, count: int) -> tuple[Tensor, Tensor]:
+        """Return this process's share of a batch: rows of the cloud, and a time for each."""
+        count = min(count, len(self.z))
+        progress = self.like.new_empty(count, 1).uniform_(generator=self.generator)
+        return self.pick(len(self.z), count), self.group.share(progress)
+
+    def _batch_size(self) -> int:
+        """Return a size that gives several residuals for each weight."""
+        dim = self.like.shape[1]
+        return self.config.train.batch_size or max(4 * count_of(self.weights) // dim, 384)
+
+    def _cost(self) -> float:
+        return self.step_cost(self.weights, self._batch_size(), self.like.shape[1])
+
+    @torch.no_grad()
+    def _first_cloud(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return points that are pushed down the base's slope, their scores and their weights."""
+        base, event = self.start.base, self.start.event_shape
+        z = self.start.base_samples(_CLOUD, generator=self.generator)
+        log_prob, score, *_ = base_derivatives(base, z, event, hessian=False)
+        sizes = score.double().square().mean(0).sqrt().clamp(min=1e-150)  # A base may be flat.
+        unit = score.double() / sizes
+        push = unit @ torch.linalg.pinv(unit.T @ unit / len(z), hermitian=True) / sizes
+        wide = z - _WIDENING * min(2 / z.shape[1], 1) ** 0.5 * push.to(z)
+        wide = wide.where(base_log_prob(base, wide, event).isfinite()[:, None], z)
+        lower, score, *_ = base_derivatives(base, wide, event, hessian=False)
+        importance = (lower - log_prob).double().clamp(max=0).exp()
+        importance /= (importance**_WEIGHT_POWER).mean() ** (1 / _WEIGHT_POWER)
+        return wide.double(), score.double(), importance
+
+    @torch.no_grad()
+    def _first_pace(self) -> tuple[Tensor, float]:
+        """Return the cloud's mean velocity, and a time over which its shape changes little."""
+        wanted = self._wanted(0.0, self.z.to(self.like), self.score.to(self.like)).double()
+        wanted = wanted.nan_to_num(0, 0, 0)
+        mean = self._average(wanted)
+        strain = self._average(((wanted - mean) / self.z.std(0)).square()).max().sqrt()
+        return mean, min(0.3 / max(float(strain), 1e-300), self.t1 / _USUAL_BLOCKS)
+
+
+def _symmetric_powers(matrix: Tensor, powers: Sequence[float], least: float) -> list[Tensor]:
+    """Return powers of a symmetric matrix, whose eigenvalues are first raised to `least`."""
+    values, vectors = torch.linalg.eigh(matrix)
+    values = values.clamp(min=least)
+    return [vectors * values**power @ vectors.T for power in powers]

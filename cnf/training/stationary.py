@@ -1,0 +1,188 @@
+"""A stationary density: simulated particles find its mass, and the exact residual polishes it."""
+
+import copy
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cnf.errors import InputError
+from cnf.fields.taped_mlp import Chart, TapedMLP, as_mlp, initial_weights
+from cnf.flow.transforms import ColumnTransform
+from cnf.objectives.equilibrium import equilibrate
+from cnf.objectives.fokker_planck import stationary_residual
+from cnf.training import distributed
+from cnf.training.base import Fitted
+from cnf.training.gauss_newton import GaussNewtonTrainer, count_of, huber
+
+_PARTICLES, _CHECKED = 20_000, 2048
+_ROUND = 5  # steps between two validations
+_LIKELIHOOD_DAMPING = 0.1  # With less, the natural gradient fits the batch and stiffens the field.
+_LEAST_GAIN = 3e-3  # nats in a round, below which likelihood has done its part
+_BLUR = 0.3  # of the density's own width, so that the polish reaches beyond the particles
+_AIM = 2e-3  # the residual, over the time in which particles forget their start
+_MOST_SOLVER_STEPS = 24
+
+
+class StationaryTrainer(GaussNewtonTrainer):
+    """Fits particles by the natural gradient of their likelihood, and then the residual."""
+
+    _STATE = (
+        *GaussNewtonTrainer._STATE,
+        *("particles", "memory", "blur", "best", "losses", "_best_step"),
+    )
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        model = self.config.model
+        self.weights = initial_weights(model.hidden, model.time_degree, self.like, self.generator)
+        self.best, self._best_step, self.solver_steps = self.weights, 0, 3
+        self.particles: Tensor | None = None
+        self.memory = 1.0
+        """The time in which the particles forgot their start, or else the longest that they ran."""
+        self.blur: Tensor | None = None
+        """The noise on the particles, once the polish has begun."""
+        self.losses: list[float] = []
+        """The validation losses of this phase and this width."""
+        self._whitened: tuple[ColumnTransform, Tensor] | None = None
+
+    @property
+    def best_step(self) -> int:
+        return self._best_step
+
+    def fitted(self) -> Fitted:
+        identity = torch.eye(self.like.shape[1], dtype=torch.float64, device=self.like.device)
+        chart = Chart(0 * identity[0], 0 * identity[0], identity, identity)
+        return Fitted([as_mlp(self.best, chart, 0.0, self.start.t1)], 1.0, self._whitening()[0])
+
+    def _standing(self) -> tuple[float, str]:
+        phase = "fitting the particles" if self.blur is None else "polishing"
+        done = self.work / max(self.work + self._work_left(), self.work, 1e-9)
+        return done, "simulating" if self.particles is None else f"step {self.step:,}, {phase}"
+
+    def _round(self, work_left: float) -> bool:
+        if self.particles is None:
+            self._simulate()
+            return False
+        polishing, cost = self.blur is not None, self._cost()
+        step = self._polish if polishing else self._fit_particles
+        steps = min(_ROUND, max(int(work_left / cost), 1))
+        trained = sum(step() for _ in range(steps)) / steps
+        self.work, work_left = self.work + (steps + 1) * cost, work_left - (steps + 1) * cost
+        loss, gap = distributed.from_leader(self.group, self._validate)
+        if loss < min(self.losses, default=math.inf):
+            self.best, self._best_step = self.weights, self.step
+        self.losses.append(loss)
+        self.note(trained, loss, gap, polishing=int(polishing))
+        if not gap <= (loss / 4 if polishing else 0.01):
+            self.solver_steps = min(math.ceil(1.25 * self.solver_steps), _MOST_SOLVER_STEPS)
+        if polishing:
+            self._widen_if_stalled(work_left)
+            return work_left < cost or loss < (_AIM / self.config.train.effort) ** 2
+        stalled = min(self.losses[:-2], default=math.inf) - min(self.losses) < 2 * _LEAST_GAIN
+        if stalled or self.work > work_left / 2:
+            self._begin_polish()
+        return work_left < cost
+
+    def _simulate(self) -> None:
+        def run() -> tuple[Any, ...]:
+            x = self.start.sample(_PARTICLES, t=0.0, generator=self.generator)
+            given = self.start.transform
+            bounds = (given.lower, given.upper) if isinstance(given, ColumnTransform) else None
+            found = equilibrate(self.pde, x, self.start.t1, self.generator, bounds=bounds)
+            return found.particles.cpu(), found.span, self.generator.get_state()
+
+        particles, self.memory, state = distributed.from_leader(self.group, run)
+        self.particles = particles.to(self.like.device)
+        self.generator.set_state(state)
+
+    def _whitening(self) -> tuple[ColumnTransform, Tensor]:
+        """Return the float64 transform that whitens the particles, and what it makes of them."""
+        if self._whitened is None:
+            assert self.particles is not None
+            x = self.particles.cpu().double()
+            lower, upper = (getattr(self.start.transform, k, None) for k in ("lower", "upper"))
+            try:
+                transform = ColumnTransform.fit(x, lower=lower, upper=upper, whiten=True)
+            except ValueError as error:
+                raise InputError(
+                    f"The simulated particles have no density ({str(error).rstrip('.')}); "
+                    "check that the noise reaches every coordinate."
+                ) from None
+            self._whitened = transform, transform.inv(x).to(self.like)
+        return self._whitened
+
+    def _batch(self) -> Tensor:
+        """Return this process's share of some particles. The first are kept for validation."""
+        y = self._whitening()[1][_CHECKED:]
+        count = min(self._batch_size(), len(y))
+        chosen = y[self.pick(len(y), count)]
+        if self.blur is None:
+            return chosen
+        noise = y.new_empty(count, y.shape[1]).normal_(generator=self.generator)
+        return chosen + self.blur * self.group.share(noise)
+
+    def _batch_size(self) -> int:
+        least = (3 if self.blur is None else 1.5) * count_of(self.weights)
+        return self.config.train.batch_size or max(int(least), 768)
+
+    def _cost(self) -> float:
+        rows = 1 if self.blur is None else (self.like.shape[1] + 2) / 2
+        return self.step_cost(self.weights, self._batch_size(), 1, rows)
+
+    def _fit_particles(self) -> float:
+        """Take a step of Fisher scoring: Gauss-Newton on log p, with every residual -1."""
+        y, field = self._batch(), TapedMLP(self.weights, recording=True)
+        log_prob = field.log_prob(y, self.solver_steps)[:, None]
+
+        def loss_at(weights: dict[str, Tensor]) -> float:
+            # With finer steps, a move that only exploits the solver's error is no gain.
+            return -self.mean(TapedMLP(weights).log_prob(y, 2 * self.solver_steps))
+
+        self.damping = max(self.damping, _LIKELIHOOD_DAMPING)
+        ones = torch.ones_like(log_prob)
+        return self.damped_step(
+            field.tape.jacobian(log_prob), -ones, loss_at(self.weights), loss_at
+        )
+
+    def _begin_polish(self) -> None:
+        self.weights, y = self.best, self._whitening()[1][:_CHECKED].clone().requires_grad_()
+        log_prob = TapedMLP(self.weights).log_prob(y, self.solver_steps)
+        (score,) = torch.autograd.grad(log_prob.sum(), y)
+        self.blur = _BLUR / (1.25 * score.abs().nan_to_num(0, 0, 0).mean(0)).clamp(min=1)
+        self.losses = [distributed.from_leader(self.group, self._validate)[0]]
+        self.damping = self.losses[0] if math.isfinite(self.losses[0]) else 1.0
+
+    def _polish(self) -> float:
+        return self.least_squares_step(partial(self._residuals, self._batch(), self.solver_steps))
+
+    def _residuals(self, y: Tensor, steps: int, field: TapedMLP) -> Tensor:
+        """Return how much the equation would change log p while particles forget their start."""
+        transform = copy.deepcopy(self._whitening()[0]).to(y)
+        log_prob = partial(field.log_prob, steps=steps)
+        return (
+            self.memory
+            * stationary_residual(self.pde, transform, self.start.t1, y, log_prob)[:, None]
+        )
+
+    @torch.no_grad()
+    def _validate(self) -> tuple[float, float]:
+        """Return this phase's loss on fixed points with finer steps, and what those changed."""
+        y, field, steps = self._whitening()[1][:_CHECKED], TapedMLP(self.weights), self.solver_steps
+        if self.blur is None:
+            coarse, fine = (field.log_prob(y, each) for each in (steps, 2 * steps))
+            return -float(fine.mean()), float((coarse - fine).abs().mean())
+        y = y[::2] + self.blur * y[1::2]  # Whitened particles serve as fixed noise.
+        coarse, fine = (self._residuals(y, each, field) for each in (steps, 2 * steps))
+        sizes = torch.cat([fine, coarse - fine], 1).abs()
+        sizes = sizes[sizes.isfinite().all(1)]
+        loss, gap = huber(sizes, 3 * sizes[:, 0].mean()).mean(0).tolist()
+        return loss, gap
+
+    def _widen_if_stalled(self, work_left: float) -> None:
+        recent, earlier = self.losses[-3:], self.losses[:-3]
+        stalled = len(earlier) > 1 and min(recent) > 0.6 * min(earlier)
+        if stalled and work_left > 60 * self._cost() and (wider := self.wider()):
+            self.weights, self.losses = wider, [min(self.losses)]
