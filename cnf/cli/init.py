@@ -13,7 +13,7 @@ import yaml
 
 from cnf.data.files import expanded
 from cnf.data.reading import read_table
-from cnf.data.selection import survey
+from cnf.data.survey import survey
 from cnf.data.table import TableFormat
 from cnf.errors import InputError, quoted, suggestion
 

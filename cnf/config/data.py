@@ -60,6 +60,9 @@ class DataConfig(Section):
     duplicates: Annotated[str, choice(["keep", "drop"])] = Field(
         "keep", description="What becomes of rows that repeat an earlier one, before the split."
     )
+    outliers: Annotated[str, choice(["drop", "keep"])] = Field(
+        "drop", description="What becomes of the few rows with a value far from all others."
+    )
     dequantize: Annotated[
         bool | list[str] | dict[str, Positive],
         WrapValidator(_dequantized),

@@ -45,7 +45,8 @@ class NumericContext(BaseModel):
         return 1
 
     def encode(self, table: Table, column: int) -> np.ndarray:
-        return ((table.numbers(column) - self.mean) / self.scale)[:, None]
+        with np.errstate(over="ignore"):  # such a row gets no result, and is named
+            return ((table.numbers(column) - self.mean) / self.scale)[:, None]
 
     def describe(self, encoded: np.ndarray) -> str:
         return f"{self.name} = {self.mean + self.scale * encoded[0]:.4g}"

@@ -1,16 +1,17 @@
-"""Selecting a training table's columns and rows, and suggesting a role for each column."""
+"""Selecting a training table's columns and rows."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from cnf.data.cells import find_label, is_accounting_negative, is_number, label
+from cnf.data.cells import find_label, is_accounting_negative, label
 from cnf.data.columns import CategoricalContext, Columns, ModelledColumn, NumericContext
-from cnf.data.dequantize import grid_width, is_discrete
+from cnf.data.dependence import dependent_columns, typical_rows
+from cnf.data.outliers import NumericColumn, rows_with_outliers
 from cnf.data.table import Table
 from cnf.errors import InputError, counted, listing, notify, quoted
 
@@ -21,6 +22,7 @@ _FEW_VALUES = 10
 _LARGEST_MAGNITUDE = 1e150  # squares must stay within float64
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|index|key|no|nr)\.?)|.*#|.*[a-z]I[dD]")
 _ROWS_AT_ONCE = 2**14
+_REFUSED_RESIDUAL = 1e-4  # in standard deviations
 
 
 def find_roles(
@@ -48,10 +50,23 @@ def find_roles(
     return modelled, given
 
 
+class Selection(NamedTuple):
+    """A run's columns, the modelled ones as (rows, dim) in float64, and the rows to leave out."""
+
+    columns: Columns
+    points: np.ndarray
+    outlying: np.ndarray
+
+
 def select_columns(
-    table: Table, modelled: list[int], given: list[int], bounds: Mapping[str, Bounds] | None = None
-) -> tuple[Columns, np.ndarray]:
-    """Return the run's `Columns`, and the modelled ones as (rows, dim) in float64.
+    table: Table,
+    modelled: list[int],
+    given: list[int],
+    bounds: Mapping[str, Bounds] | None = None,
+    *,
+    drop_outliers: bool = True,
+) -> Selection:
+    """Read the columns that a run uses. Rows that are left out for an outlier decide nothing.
 
     A column without a density is refused: text, a constant, or a combination of others.
     """
@@ -76,16 +91,28 @@ def select_columns(
         (_, first), *others = faults.items()
         names = listing(quoted(name) for name, _ in others)
         raise InputError(f"{first} Nor can {names} be modelled as they are.") if others else first
-    columns = Columns(
-        source=table.names,
-        modelled=chosen,
-        context=[_context_column(table, index) for index in given],
-    )
-    _check_together(table, columns, points)
-    return columns, points
+    numbers = {i: _varying_numbers(table, i, "") for i in given if not table.is_text(i)}
+    numeric = [
+        *map(NumericColumn, modelled, points.T, (column.bounds for column in chosen)),
+        *map(NumericColumn, numbers, numbers.values()),
+    ]
+    _notice_totals(table, points)
+    outlying = rows_with_outliers(table, numeric, drop=drop_outliers)
+    sound = ~outlying if outlying.any() else slice(None)
+    for index, values, _ in numeric:
+        _check_spread(table, index, values[sound])
+    context = [
+        _numeric_context(table.names[i], numbers[i][sound])
+        if i in numbers
+        else _categorical_context(table, i)
+        for i in given
+    ]
+    columns = Columns(source=table.names, modelled=chosen, context=context)
+    _refuse_dependence(table.source, columns.names, points[sound])
+    return Selection(columns, points, outlying)
 
 
-def _is_identifier(name: str, values: np.ndarray) -> bool:
+def is_identifier(name: str, values: np.ndarray) -> bool:
     """Whether whole numbers all differ, and are consecutive or have an identifier's name."""
     if len(values) <= _FEW_VALUES or (values != values.round()).any():
         return False
@@ -93,7 +120,7 @@ def _is_identifier(name: str, values: np.ndarray) -> bool:
     return bool(gaps.all() and ((gaps == 1).all() or _IDENTIFIER.fullmatch(name)))
 
 
-def _categories(table: Table, index: int) -> list[str] | None:
+def categories_of(table: Table, index: int) -> list[str] | None:
     """Return a column's different texts, or None if they are too many to be categories."""
     levels: set[str] = set()
     for part in table.parts():
@@ -101,21 +128,6 @@ def _categories(table: Table, index: int) -> list[str] | None:
         if len(levels) > min(_MOST_CATEGORIES, max(_FEW_VALUES, len(table) / 2)):
             return None
     return sorted(levels)
-
-
-def _first_dependent(points: np.ndarray) -> int | None:
-    """Return the first column that is a linear combination of those before it, if one is."""
-    rows, dim = points.shape
-    if rows <= dim + 1:
-        return None
-    centre, scale = points.mean(0), np.array([values.std() for values in points.T])
-    # R's diagonal is what is left of each column once those before it have been fitted to it.
-    r: Any = np.empty((0, dim))
-    for start in range(0, rows, _ROWS_AT_ONCE):
-        standard = (points[start : start + _ROWS_AT_ONCE] - centre) / scale
-        r = np.linalg.qr(np.vstack([r, standard]), mode="r")
-    dependent = np.flatnonzero(np.abs(r.diagonal()) < 1e-9 * np.sqrt(rows))
-    return int(dependent[0]) if len(dependent) else None
 
 
 def _is_saved_index(table: Table) -> bool:
@@ -136,7 +148,7 @@ def _modelled_column(table: Table, index: int, bounds: Bounds) -> tuple[Modelled
             raise InputError(table.bad_cell(row, index) + ".")
         remedy = (
             "list the column in data.drop or data.context"
-            if _categories(table, index)
+            if categories_of(table, index)
             else "write it as plain numbers or, if it identifies the rows, list it in data.drop"
         )
         raise InputError(
@@ -151,7 +163,7 @@ def _modelled_column(table: Table, index: int, bounds: Bounds) -> tuple[Modelled
             f"{table.place(row, index)}: {float(values[row])!r} is not strictly inside "
             f"{column.bounds}; widen its bounds in model.transform, or correct the value."
         )
-    if _is_identifier(name, values):
+    if is_identifier(name, values):
         notify(
             f"{table.source}: column {quoted(name)} numbers the rows, as an identifier does; "
             "consider data.drop."
@@ -161,20 +173,33 @@ def _modelled_column(table: Table, index: int, bounds: Bounds) -> tuple[Modelled
 
 def _varying_numbers(table: Table, index: int, alternative: str) -> np.ndarray:
     values = table.numbers(index, alternative)
-    place = f"{table.source}: column {quoted(table.names[index])}"
     if (values == values[0]).all():
-        raise InputError(f"{place} is {values[0]:g} in every row; list it in data.drop.")
-    if np.abs(values).max() > _LARGEST_MAGNITUDE or np.ptp(values) < 1 / _LARGEST_MAGNITUDE:
-        raise InputError(f"{place} is too large or too small to standardise; change its unit.")
+        raise InputError(
+            f"{table.source}: column {quoted(table.names[index])} is {values[0]:g} in every row; "
+            "list it in data.drop."
+        )
     return values
 
 
-def _context_column(table: Table, index: int) -> NumericContext | CategoricalContext:
-    name = table.names[index]
-    if not table.is_text(index):
-        values = _varying_numbers(table, index, "")
-        return NumericContext(name=name, mean=values.mean(), scale=values.std())
-    levels = _categories(table, index)
+def can_be_standardised(values: np.ndarray) -> bool:
+    """Whether the squares of the values, and of their differences, lie within float64."""
+    return np.abs(values).max() <= _LARGEST_MAGNITUDE and np.ptp(values) >= 1 / _LARGEST_MAGNITUDE
+
+
+def _check_spread(table: Table, index: int, values: np.ndarray) -> None:
+    if not can_be_standardised(values):
+        raise InputError(
+            f"{table.source}: column {quoted(table.names[index])}, from {values.min():g} to "
+            f"{values.max():g}, is too large or too small to standardise; change its unit."
+        )
+
+
+def _numeric_context(name: str, values: np.ndarray) -> NumericContext:
+    return NumericContext(name=name, mean=values.mean(), scale=values.std())
+
+
+def _categorical_context(table: Table, index: int) -> CategoricalContext:
+    name, levels = table.names[index], categories_of(table, index)
     if levels is None:
         raise InputError(
             f"{table.source}: context column {quoted(name)} has too many different texts for "
@@ -189,22 +214,53 @@ def _context_column(table: Table, index: int) -> NumericContext | CategoricalCon
             f"{table.source}: column {quoted(name)} has {listing(map(quoted, alike))} as separate "
             "categories; if they are the same, spell them alike."
         )
+    counts = Counter(label(cell) for part in table.parts() for cell in part.text(index))
+    if lone := [level for level in levels if counts[level] == 1]:
+        rows = [row for row, cell in enumerate(table.text(index)) if label(cell) in lone]
+        cells = (f"{quoted(table.cell(row, index))} in {table.row_name(row)}" for row in rows)
+        notify(
+            f"{table.source}: column {quoted(name)} has a category that only one row shows "
+            f"({listing(cells, 5)}), too few to learn it from; if it is mistyped, correct it."
+        )
     return CategoricalContext(name=name, levels=levels)
 
 
-def _check_together(table: Table, columns: Columns, points: np.ndarray) -> None:
-    """Point out a last row of sums, and refuse linearly dependent columns."""
+def _notice_totals(table: Table, points: np.ndarray) -> None:
+    """Point out a last row of sums."""
     rows = len(points)
-    if rows > _FEW_VALUES and np.allclose(points[-1], points[:-1].sum(0), rtol=1e-4, atol=0):
+    with np.errstate(over="ignore", invalid="ignore"):
+        sums = points[:-1].sum(0)
+    if rows > _FEW_VALUES and np.allclose(points[-1], sums, rtol=1e-4, atol=0):
         notify(
             f"{table.source}, {table.row_name(rows - 1)} is the sum of the rows above it; "
             "if it holds totals, delete it."
         )
-    if (dependent := _first_dependent(points)) is not None:
-        raise InputError(
-            f"{table.source}: column {quoted(columns.names[dependent])} is a copy or a linear "
-            "combination of columns before it, so they have no joint density; list it in data.drop."
-        )
+
+
+def _refuse_dependence(source: str, names: list[str], points: np.ndarray) -> None:
+    """Refuse a column that others determine to four digits or more."""
+    for column, on, residual in dependent_columns(points):
+        if residual < _REFUSED_RESIDUAL:
+            raise InputError(
+                f"{source}: column {quoted(names[column])} is a copy or a linear combination of "
+                f"{listing(quoted(names[i]) for i in on)}, to the precision that they have, so "
+                "these dependent columns have no joint density; list it in data.drop."
+            )
+
+
+def report_dependence(
+    source: str, columns: Columns, points: np.ndarray, context: np.ndarray | None
+) -> None:
+    """Give a notice of each column that others, or the context, determine in nearly all rows."""
+    given = [column.name for column in columns.context for _ in range(column.width)]
+    names = given + columns.names
+    for column, on, _ in dependent_columns(typical_rows(context, points)):
+        if column >= len(given):
+            notify(
+                f"{source}: column {quoted(names[column])} is dependent: in all rows or nearly, it "
+                f"is a linear combination of {listing(dict.fromkeys(quoted(names[i]) for i in on))}"
+                " but for rounding, which the figures will mostly measure; list it in data.drop."
+            )
 
 
 def without_missing(
@@ -260,65 +316,3 @@ def repeated_rows(
             "the figures, so consider data.duplicates: drop."
         )
     return repeated
-
-
-@dataclass(frozen=True)
-class Survey:
-    """The suggested roles of a table's columns, and how many rows lack a needed value."""
-
-    columns: dict[str, dict[str, str]]
-    """For `drop`, `context` and `dequantize`, the columns to list there, each with its reason."""
-    incomplete_rows: int
-
-
-def survey(table: Table) -> Survey:
-    """Suggest each column's role, for the config that `cnf init` drafts."""
-    columns: dict[str, dict[str, str]] = {"drop": {}, "context": {}, "dequantize": {}}
-    modelled, incomplete = {}, np.zeros(len(table), bool)
-    for index, name in enumerate(table.names):
-        table.index(name, "is surveyed")  # a config could not tell two of a name apart
-        missing = table.missing(index)
-        key, reason = _role(table, index, missing)
-        if key:
-            columns[key][name] = reason
-        if key != "drop":
-            incomplete |= missing
-        if key not in ("drop", "context"):
-            modelled[name] = index
-    if not modelled:
-        raise InputError(f"{table.source} has no column of varying numbers; check the file.")
-    points = np.column_stack([table.parsed(index) for index in modelled.values()])
-    points, names = points[np.isfinite(points).all(1)], list(modelled)
-    while len(points) and np.ptp(points, axis=0).all():
-        if (axis := _first_dependent(points)) is None:
-            break
-        name, points = names.pop(axis), np.delete(points, axis, 1)
-        columns["dequantize"].pop(name, None)
-        columns["drop"][name] = "a linear combination of columns before it"
-    return Survey(columns, int(incomplete.sum()))
-
-
-def _role(table: Table, index: int, missing: np.ndarray) -> tuple[str | None, str]:
-    """Return the key of `data` under which to list a column, or None, and the reason."""
-    if table.is_text(index):
-        levels = _categories(table, index)
-        if levels is None:
-            cells = (cell for part in table.parts() for cell in part.text(index))
-            texts = (cell for cell in cells if cell and not is_number(cell))
-            example = quoted(next(texts, table.cell(0, index)), 30)
-            return "drop", f"too many different texts for categories, such as {example}"
-        count = len(set(levels) - {""})
-        return ("context", f"{count} categories") if count > 1 else ("drop", "constant")
-    if 2 * missing.sum() > len(table):
-        return "drop", f"missing in {missing.sum():,} of {len(table):,} rows"
-    values = table.take(np.flatnonzero(~missing)).numbers(index)
-    distinct = len(np.unique(values))
-    if distinct == 1:
-        return "drop", "constant"
-    if _is_identifier(table.names[index], values):
-        return "drop", "an identifier"
-    if not is_discrete(values):
-        return None, ""
-    if distinct == 2 or (width := grid_width(values)) is None:
-        return "context", f"only {distinct} different numbers"
-    return "dequantize", f"{distinct:,} different numbers, in steps of {width:g}"

@@ -11,6 +11,8 @@ from cnf.flow.backends import Job
 from cnf.flow.model import CNF
 from cnf.objectives.base import Objective
 
+_FENCE_NATS, _FENCE_SPREADS = 10.0, 3.0
+
 
 class Rows(NamedTuple):
     """Rows of data in the flow's space, with the log-Jacobian that leads to the table's units."""
@@ -28,8 +30,18 @@ Redraw = Callable[[Tensor, torch.Generator], Rows]
 """Returns the training rows at some indices, each at a fresh place in its rounding cell."""
 
 
+def outlier_fence(losses: Tensor) -> Tensor:
+    """Return the loss, in nats, beyond which a row is far worse than 99% of these rows."""
+    ordered = losses.sort().values
+    median, high = (ordered[int(fraction * (len(losses) - 1))] for fraction in (0.5, 0.99))
+    return high + (_FENCE_SPREADS * (high - median)).clamp(min=_FENCE_NATS)
+
+
 class RowObjective(Objective):
-    """The base of objectives on data: shuffled minibatches, and validation by likelihood."""
+    """The base of objectives on data: shuffled minibatches, and validation by likelihood.
+
+    Validation losses are winsorised at `outlier_fence`, so that no stray row chooses the weights.
+    """
 
     margin = 0.0
     validation_jobs = (Job("log_prob"),)
@@ -44,7 +56,8 @@ class RowObjective(Objective):
 
     def validation_losses(self, flow: CNF) -> Tensor:
         x, context, log_jacobian = self.validation
-        return -(flow.log_prob(x, context=context) + log_jacobian)
+        losses = -(flow.log_prob(x, context=context) + log_jacobian)
+        return losses.minimum(outlier_fence(losses))
 
     def loss_scale(self, loss: float) -> float:
         return 1.0

@@ -1,6 +1,7 @@
 """A saved flow on tables, block by block. A row that the solver fails on costs only itself."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -14,13 +15,24 @@ from cnf.errors import InputError, counted, listing, notify, quoted
 from cnf.flow.backends import Job, builds_quickly
 from cnf.flow.model import CNF
 from cnf.flow.results import Derivatives
+from cnf.objectives.minibatches import outlier_fence
 from cnf.progress import progress_bar
 from solvers import SolverError
 
 Solve = Callable[[Tensor, Tensor | None], Tensor]
+RowName = Callable[[int], str]
 Result = TypeVar("Result", Tensor, Derivatives)
 
-_FAILURES_NAMED = 12
+_NAMED = 12
+_FAILED = (
+    "The solver could not finish {}, left without a result; look there for values far outside the "
+    "training data."
+)
+_INFINITE = (
+    "The result is infinite at {}; look there for values outside the bounds, or far outside the "
+    "training data."
+)
+_NOTABLE_SHIFT = 0.05  # of a mean, in nats
 # In rows times weights: the eager work that takes about as long as building the fused kernel.
 _COMPILE_FROM_WORK = 3e8
 _LEAST_WORK_A_ROW = 4000  # stepping costs this much however small the network is
@@ -117,14 +129,14 @@ class TableEvaluator:
             z = self.flow.base_samples(n, generator=generator)
         return self._over_rows(solve, z.shape[1], z.cpu().numpy(), context)
 
-    def mean_log_prob(self, points: np.ndarray, context: np.ndarray | None) -> dict[str, Any]:
+    def mean_log_prob(
+        self, points: np.ndarray, context: np.ndarray | None, source: str, row_name: RowName
+    ) -> dict[str, Any]:
         """Return `summarise` of the log-densities of held-out rows."""
         self.expect(len(points))
         blocks = (slice(start, start + BLOCK_ROWS) for start in range(0, len(points), BLOCK_ROWS))
         parts = (self.log_prob(points[b], None if context is None else context[b]) for b in blocks)
-        return summarise(
-            _with_progress(parts, len(points), "the held-out rows", lambda row: f"number {row + 1}")
-        )
+        return summarise(_with_progress(parts, len(points), source, row_name), source, row_name)
 
     def _check_time(self, t: float | None) -> None:
         if t is not None and not 0 <= t <= self.flow.t1:
@@ -169,39 +181,58 @@ def _smaller_groups(rows: np.ndarray, error: SolverError) -> list[np.ndarray]:
 
 
 def _with_progress(
-    parts: Iterable[Result], rows: int, source: str, row_name: Callable[[int], str]
+    parts: Iterable[Result], rows: int, source: str, row_name: RowName
 ) -> Iterator[Result]:
-    """Pass results on under a progress bar, and at the end name the rows that have none."""
-    done, failures, named = 0, 0, list[str]()
+    """Pass results on under a progress bar, and at the end name the rows that are not finite."""
+    done, counts, named = 0, Counter[str](), defaultdict[str, list[str]](list)
     with progress_bar("Solving") as report:
         for part in parts:
-            values = part.log_prob if isinstance(part, Derivatives) else part
-            failed = values.isnan().reshape(len(values), -1).any(1).nonzero()[:, 0].tolist()
-            named += [row_name(done + row) for row in failed[: _FAILURES_NAMED - len(named)]]
-            done, failures = done + len(values), failures + len(failed)
+            fields = part if isinstance(part, Derivatives) else [part]
+            values = torch.column_stack(list(fields))
+            failed = values.isnan().any(1)
+            for fault, marked in ((_FAILED, failed), (_INFINITE, values.isinf().any(1) & ~failed)):
+                found = marked.nonzero()[:, 0].tolist()
+                named[fault] += [row_name(done + r) for r in found[: _NAMED - len(named[fault])]]
+                counts[fault] += len(found)
+            done += len(values)
             report(done / rows, "")
             yield part
-    if failures:
-        notify(
-            f"The solver could not finish {counted(failures, 'row')} of {source} "
-            f"({listing(named, _FAILURES_NAMED, failures)}), left without a result; look there for "
-            "values far outside the training data."
-        )
+    for fault, count in (+counts).items():
+        names = listing(named[fault], _NAMED, count)
+        notify(fault.format(f"{counted(count, 'row')} of {source} ({names})"))
 
 
-def summarise(parts: Iterable[Tensor]) -> dict[str, Any]:
-    """Return the mean of the log-densities that are finite, with its standard error."""
+def summarise(parts: Iterable[Tensor], source: str, row_name: RowName) -> dict[str, Any]:
+    """Return the mean of the log-densities that are finite, with its standard error.
+
+    A notice names the few rows, if there are any, that decide the mean.
+    """
     rows, failed, mean, squares = 0, 0, 0.0, 0.0
+    far, rest, recent = dict[int, float](), 0.0, torch.empty(0)
     for log_prob in parts:
         finished = log_prob[log_prob.isfinite()].double()
-        failed += len(log_prob) - len(finished)
-        if count := len(finished):  # Chan's update of a mean and the squares about it
-            shift, rows = finished.mean() - mean, rows + count
-            mean += float(shift) * count / rows
+        if count := len(finished):
+            recent = torch.cat([recent.to(finished), finished])[-BLOCK_ROWS:]
+            fence = -outlier_fence(-recent)
+            for row in (log_prob.isfinite() & (log_prob < fence)).nonzero()[:, 0].tolist():
+                far[rows + failed + row] = float(log_prob[row])
+            rest += float(finished[finished >= fence].sum())
+            # Chan's update of a mean and the squares about it
+            shift, rows = (finished / count).sum() - mean, rows + count
+            mean += float(shift) * (count / rows)
             squares += float(finished.var(correction=0) + shift**2 * (1 - count / rows)) * count
+        failed += len(log_prob) - count
+    if far and (without := rest / (rows - len(far))) - mean > _NOTABLE_SHIFT:
+        worst = sorted(far, key=far.__getitem__)[:_NAMED]
+        names = listing((f"{row_name(row)}: {far[row]:.4g}" for row in worst), _NAMED, len(far))
+        notify(
+            f"log p is far below the rest at {counted(len(far), 'row')} of {source} ({names}), "
+            f"which takes the mean from {without:.4f} to {mean:.4g}; look there for a wrong value."
+        )
+    has_error = rows > 1 and math.isfinite(squares)
     return {
         "mean_log_prob": mean if rows else None,
-        "standard_error": math.sqrt(squares / (rows - 1) / rows) if rows > 1 else None,
+        "standard_error": math.sqrt(squares / (rows - 1) / rows) if has_error else None,
         "rows": rows,
         "failed_rows": failed,
     }

@@ -142,7 +142,7 @@ class Run:
                         f"outside {column.bounds}, where the density is zero and the mean would be "
                         "-inf; correct or delete such rows."
                     )
-        return summarise(parts)
+        return summarise(parts, table.source, table.row_name)
 
     def sample(
         self,

@@ -50,6 +50,8 @@ def describe_result(result: dict[str, Any]) -> str:
     text = f"Mean log-density over {rows}: {result['mean_log_prob']:.4f}{error}"
     if result.get("gaussian_mean_log_prob") is not None:
         text += f" (a full-covariance Gaussian: {result['gaussian_mean_log_prob']:.4f})"
+    if result.get("failed_rows"):
+        text += f", leaving out {counted(result['failed_rows'], 'row')} without a finite result"
     return text
 
 

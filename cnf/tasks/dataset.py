@@ -11,7 +11,14 @@ from cnf.data.columns import Columns
 from cnf.data.dequantize import cells_around, chosen_widths, report_discrete
 from cnf.data.memory import require_memory
 from cnf.data.reading import read_table
-from cnf.data.selection import Bounds, find_roles, repeated_rows, select_columns, without_missing
+from cnf.data.selection import (
+    Bounds,
+    find_roles,
+    repeated_rows,
+    report_dependence,
+    select_columns,
+    without_missing,
+)
 from cnf.data.table import Table
 from cnf.data.toys import TOYS
 from cnf.errors import InputError, counted, listing, notify, quoted
@@ -28,7 +35,7 @@ class Dataset:
 
     In a dequantised column `points` holds one seeded draw around each `recorded` value, and
     `widths` the width of that noise; elsewhere the width is 0. `table_rows` gives each row's
-    position in the table, from which some may have been left out.
+    position in the `table`, from which some may have been left out.
     """
 
     columns: Columns
@@ -39,6 +46,7 @@ class Dataset:
     test: np.ndarray
     recorded: np.ndarray
     widths: np.ndarray
+    table: Table
     table_rows: np.ndarray
     facts: dict[str, Any]
 
@@ -50,6 +58,9 @@ class Dataset:
 
     def context_at(self, rows: np.ndarray) -> np.ndarray | None:
         return None if self.context is None else self.context[rows]
+
+    def row_name(self, row: int) -> str:
+        return self.table.row_name(self.table_rows[row])
 
     def beyond_float32(self) -> list[str]:
         """Name the columns that float32 would blur, push onto a bound or overflow."""
@@ -81,7 +92,8 @@ class Dataset:
         root = np.linalg.cholesky(covariance)
         white = solve_triangular(root, residuals[rows].T, lower=True)
         log_volume = np.log(root.diagonal() * scale).sum() + dim * np.log(2 * np.pi) / 2
-        return -(white**2).sum(0) / 2 - log_volume
+        with np.errstate(over="ignore"):
+            return -(white**2).sum(0) / 2 - log_volume
 
 
 def load_dataset(data: DataConfig, bounds: dict[str, Bounds], seed: int) -> Dataset:
@@ -93,7 +105,9 @@ def load_dataset(data: DataConfig, bounds: dict[str, Bounds], seed: int) -> Data
     if data.missing == "drop":
         table, table_rows = without_missing(whole, modelled + given)
     _held_out_counts(len(table), table.source, data)  # too few rows would explain any other fault
-    columns, recorded = select_columns(table, modelled, given, bounds)
+    columns, recorded, outlying = select_columns(
+        table, modelled, given, bounds, drop_outliers=data.outliers == "drop"
+    )
     require_memory(
         len(table) * (len(modelled) + columns.context_dim) * _BYTES_PER_CELL,
         f"Training on {table.source}",
@@ -101,12 +115,22 @@ def load_dataset(data: DataConfig, bounds: dict[str, Bounds], seed: int) -> Data
     )
     context = columns.encode_context(table)
     repeated = repeated_rows(table, recorded, context, drop=data.duplicates == "drop")
-    if data.duplicates == "drop":
-        recorded, table_rows = recorded[~repeated], table_rows[~repeated]
-        context = None if context is None else context[~repeated]
-
-    held_out = np.cumsum(_held_out_counts(len(recorded), table.source, data))
-    test, validation, training = np.split(rng.permutation(len(recorded)), held_out)
+    # Outliers leave after the split, so that they move no other row to another part.
+    entered = np.flatnonzero(~repeated) if data.duplicates == "drop" else np.arange(len(table))
+    held_out = np.cumsum(_held_out_counts(len(entered), table.source, data))
+    sound = ~outlying[entered]
+    places = np.cumsum(sound) - 1
+    test, validation, training = (
+        places[part[sound[part]]] for part in np.split(rng.permutation(len(entered)), held_out)
+    )
+    if len(kept := entered[sound]) < len(table):
+        recorded, table_rows = recorded[kept], table_rows[kept]
+        context = None if context is None else context[kept]
+    if context is not None:
+        unseen = _of_unseen_categories(columns, context, training)
+        training = np.concatenate([training, np.flatnonzero(unseen)])
+        validation, test = validation[~unseen[validation]], test[~unseen[test]]
+    report_dependence(table.source, columns, recorded, context)
     for name, values in zip(columns.names, recorded.T, strict=True):
         if np.ptp(values[training]) == 0:
             raise InputError(
@@ -119,19 +143,26 @@ def load_dataset(data: DataConfig, bounds: dict[str, Bounds], seed: int) -> Data
     noisy = {name: float(w) for name, w in zip(columns.names, widths, strict=True) if w}
     if noisy:
         corner, extent = cells_around(recorded, widths, columns)
-        points = corner + extent * rng.random(recorded.shape)
+        points = corner + extent * rng.random((len(entered), len(widths)))[sound]
         described = listing(f"{quoted(name)} by {width:g}" for name, width in noisy.items())
         notify(f"{table.source}: dequantised {described}; the figures are of rows with that noise.")
     elif data.dequantize:
         notify(f"{table.source} has no rounded column, so data.dequantize changed nothing.")
     facts = {
         "duplicate_rows": int(repeated.sum()),
+        "outlier_rows": int(outlying.sum()),
         "dropped_rows": len(whole) - len(recorded),
         "dequantized": noisy,
     }
-    return Dataset(
-        columns, points, context, training, validation, test, recorded, widths, table_rows, facts
-    )
+    split = training, validation, test
+    return Dataset(columns, points, context, *split, recorded, widths, whole, table_rows, facts)
+
+
+def _of_unseen_categories(columns: Columns, context: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Mark the rows of the categories that no `seen` row has, of which a run would know nothing."""
+    one_hot = [column.kind == "category" for column in columns.context for _ in range(column.width)]
+    present = context.astype(bool)
+    return present @ (one_hot & ~present[seen].any(0))
 
 
 def _source_table(data: DataConfig, rng: np.random.Generator) -> Table:

@@ -130,14 +130,20 @@ class TableTask(Task):
             self.start_at_rest(flow)
 
     def report(self, run: Run) -> dict[str, Any]:
-        dataset, evaluator, results = self._dataset, evaluator_of(run), {}
-        for split, rows in (("validation", dataset.validation), ("test", dataset.test)):
-            if len(rows):
-                result = evaluator.mean_log_prob(dataset.points[rows], dataset.context_at(rows))
-                gaussian = dataset.gaussian_log_prob(rows)
-                baseline = None if gaussian is None else float(gaussian.mean())
-                results[split] = result | {"gaussian_mean_log_prob": baseline}
-        return results
+        splits = {"validation": self._dataset.validation, "test": self._dataset.test}
+        return {name: self._scores(run, name, rows) for name, rows in splits.items() if len(rows)}
+
+    def _scores(self, run: Run, split: str, rows: np.ndarray) -> dict[str, Any]:
+        dataset = self._dataset
+        result = evaluator_of(run).mean_log_prob(
+            dataset.points[rows],
+            dataset.context_at(rows),
+            f"the {split} part of {dataset.table.source}",
+            lambda row: dataset.row_name(rows[row]),
+        )
+        gaussian = dataset.gaussian_log_prob(rows)
+        baseline = math.inf if gaussian is None else float(gaussian.mean())
+        return result | {"gaussian_mean_log_prob": baseline if math.isfinite(baseline) else None}
 
     @classmethod
     def figure(cls, run: Run, flow: CNF) -> Figure:

@@ -3,7 +3,8 @@ import pandas as pd
 import pytest
 
 from cnf.data.reading import read_table
-from cnf.data.selection import find_roles, select_columns, survey
+from cnf.data.selection import find_roles, select_columns
+from cnf.data.survey import survey
 from cnf.errors import InputError, Notice
 
 
@@ -23,7 +24,7 @@ def frame():
 
 def select(frame, drop=("id",), context=("dose", "site"), bounds=None):
     table = read_table(frame)
-    return select_columns(table, *find_roles(table, drop, context), bounds)
+    return select_columns(table, *find_roles(table, drop, context), bounds)[:2]
 
 
 @pytest.mark.filterwarnings("error")

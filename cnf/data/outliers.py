@@ -1,0 +1,140 @@
+"""Gross outliers: the few values, such as a code of -9999, that a wide gap parts from the rest."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from scipy.stats import iqr
+
+from cnf.data.table import Table
+from cnf.errors import counted, listing, notify, quoted
+
+# An outlier is so many times as far from the median as the other values, by the tail's weight.
+_LEAST_RATIO, _LEAST_RATIO_OF_RESIDUALS, _SURE_RATIO = 3, 10, 300
+_LEAST_SURPRISE = 7  # minus the logarithm of the chance that the column's own tail has such a gap
+_MOST_DIFFERENT = 5  # More values than this beyond a gap are a cluster, which a flow can learn.
+_FEWEST_OTHERS, _MOST_IN_TAIL = 10, 30
+_NAMED_FRACTION, _DROPPED_FRACTION, _DROPPED_FRACTION_OF_TABLE = 0.1, 0.01, 0.05
+_CELLS_NAMED = 5
+_RIDGE = 1e-10
+_CLOSE_RELATION = 0.3  # the spread of a regression's residuals, over that of its column
+_FEWEST_ROWS_A_COLUMN, _MOST_RELATED_COLUMNS, _ROWS_FOR_REGRESSION = 20, 100, 2**14
+
+
+class NumericColumn(NamedTuple):
+    """A column's position in its table, its values, and the bounds that they lie inside."""
+
+    position: int
+    values: np.ndarray
+    bounds: tuple[float, float] = (-np.inf, np.inf)
+
+
+def rows_with_outliers(table: Table, columns: Sequence[NumericColumn], *, drop: bool) -> np.ndarray:
+    """Name the outliers of these columns, and mark the rows that are to be left out for them.
+
+    Outliers in more than a small fraction of the rows may be real, and are only named.
+    """
+    found = {column.position: find_outliers(column.values, column.bounds) for column in columns}
+    ordinary = np.delete(np.arange(len(table)), np.concatenate(list(found.values())))
+    for position, rows in _off_their_regression(columns, ordinary):
+        found[position] = np.append(found[position], rows)
+    most, left_out = max(2, _DROPPED_FRACTION * len(table)), np.zeros(len(table), bool)
+    for rows in found.values():
+        left_out[rows] |= drop and len(rows) <= most
+    if left_out.sum() > max(2, _DROPPED_FRACTION_OF_TABLE * len(table)):
+        left_out[:] = False
+    cells = sorted((int(row), position) for position, rows in found.items() for row in rows)
+    if dropped := [cell for cell in cells if left_out[cell[0]]]:
+        notify(
+            f"{table.source}: left out {counted(int(left_out.sum()), 'row')} with an outlier, far "
+            f"from what the other rows suggest ({_described(table, dropped)}); if such values are "
+            "real, set data.outliers to keep."
+        )
+    if kept := [cell for cell in cells if not left_out[cell[0]]]:
+        notify(
+            f"{table.source}: kept {counted(len(kept), 'outlier')}, far from what the other rows "
+            f"suggest ({_described(table, kept)}); if such values stand for missing ones, empty "
+            "their cells."
+        )
+    return left_out
+
+
+def find_outliers(
+    values: np.ndarray, bounds: tuple[float, float] = (-np.inf, np.inf)
+) -> np.ndarray:
+    """Return the rows of a column's outliers, as written or on the log scale of its bounds."""
+    halved = values / 2  # so that no difference overflows
+    far = _beyond_a_gap(halved)
+    if np.isfinite(bounds).any():
+        lower, upper = (np.log(abs(halved - end / 2)) if np.isfinite(end) else 0 for end in bounds)
+        far |= _beyond_a_gap(np.subtract(lower, upper))
+    return np.flatnonzero(far)
+
+
+def _off_their_regression(
+    columns: Sequence[NumericColumn], rows: np.ndarray
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield each column that the others predict closely, with the outliers of its residuals.
+
+    Such a value may lie within its column's range, and still spoil the whitening.
+    """
+    if not 1 < len(columns) <= min(len(rows) / _FEWEST_ROWS_A_COLUMN, _MOST_RELATED_COLUMNS):
+        return
+    some = np.random.default_rng(0).permutation(rows)[:_ROWS_FOR_REGRESSION]
+    sample = np.column_stack([column.values[some] for column in columns])
+    with np.errstate(all="ignore"):
+        centre, scale = sample.mean(0), sample.std(0)
+    if not (usable := np.flatnonzero(np.isfinite(scale) & (scale > 0)).tolist()):
+        return
+    standard = (sample[:, usable] - centre[usable]) / scale[usable]
+    precision = np.linalg.inv(standard.T @ standard / len(some) + _RIDGE * np.eye(len(usable)))
+    weights = precision / precision.diagonal()
+    close = iqr(standard @ weights, 0) < _CLOSE_RELATION * iqr(standard, 0)
+    for axis in np.flatnonzero(close):
+        residuals = np.zeros(len(rows))
+        for weight, i in zip(weights[:, axis], usable, strict=True):
+            residuals += weight * (columns[i].values[rows] - centre[i]) / scale[i]
+        far = _beyond_a_gap(residuals, _LEAST_RATIO_OF_RESIDUALS)
+        yield columns[usable[axis]].position, rows[far & (np.abs(residuals) > _CLOSE_RELATION)]
+
+
+def _beyond_a_gap(values: np.ndarray, least_ratio: float = _LEAST_RATIO) -> np.ndarray:
+    """Mark the values, on either side of the median, that a wide gap parts from the rest."""
+    low, centre, high = np.quantile(values, [_NAMED_FRACTION, 0.5, 1 - _NAMED_FRACTION])
+    offsets, far = values - centre, np.zeros(len(values), bool)
+    for side in (offsets, -offsets):
+        distances = np.sort(side[side > 0])
+        if len(distances) < _MOST_IN_TAIL + _NAMED_FRACTION * len(values):
+            distances = np.sort(np.abs(side[side != 0]))  # too few to show a tail of their own
+        far |= side >= _start_of_outliers(distances, high - low, least_ratio, len(values))
+    return far
+
+
+def _start_of_outliers(
+    distances: np.ndarray, least_gap: float, least_ratio: float, rows: int
+) -> float:
+    """Return the first of the rising distances that the tail below it cannot explain, or inf.
+
+    In a tail of index a, the logarithm of the ratio of the largest two is exponential with mean
+    1 / a. Hill's estimate of a comes from the values below the gap, so a heavy tail is spared.
+    """
+    for near, far in pairwise(np.unique(distances)[-_MOST_DIFFERENT - 1 :]):
+        others = int(np.searchsorted(distances, far))
+        too_many = len(distances) - others > _NAMED_FRACTION * rows
+        if others < _FEWEST_OTHERS or too_many or far - near < least_gap:
+            continue
+        tail = np.log(distances[:others][-np.clip(others // 10, 5, _MOST_IN_TAIL) - 1 :])
+        surprising = _LEAST_SURPRISE * (tail[1:] - tail[0]).mean()
+        if np.log(far) - tail[-1] > np.clip(surprising, np.log(least_ratio), np.log(_SURE_RATIO)):
+            return float(far)
+    return np.inf
+
+
+def _described(table: Table, cells: list[tuple[int, int]]) -> str:
+    words = (
+        f"{table.cell(row, column).strip()} in {table.row_name(row)}, "
+        f"column {quoted(table.names[column])}"
+        for row, column in cells[:_CELLS_NAMED]
+    )
+    return listing(words, _CELLS_NAMED, len(cells))

@@ -1,0 +1,121 @@
+"""Suggesting a role for each column of a table, for the config that `cnf init` drafts."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cnf.data.cells import is_accounting_negative, is_number
+from cnf.data.dependence import dependent_columns, typical_rows
+from cnf.data.dequantize import grid_width, is_discrete
+from cnf.data.outliers import find_outliers
+from cnf.data.selection import can_be_standardised, categories_of, is_identifier
+from cnf.data.table import Table
+from cnf.errors import InputError, listing, quoted
+
+_MOST_MISSING, _MOST_MISSING_TEXT = 0.5, 0.25  # A context is worth fewer rows than a measurement.
+_TYPO_FRACTION = 0.01  # More text than this among numbers is the column's nature.
+
+Role = tuple[str | None, str]
+"""The key of `data` under which to list a column, or None to model it, and the reason."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The suggested roles of a table's columns, and how many rows lack a needed value."""
+
+    columns: dict[str, dict[str, str]]
+    """For `drop`, `context` and `dequantize`, the columns to list there, each with its reason."""
+    incomplete_rows: int
+
+
+def survey(table: Table) -> Survey:
+    """Suggest roles that training accepts, and that leave it at least half of the rows."""
+    for name in table.names:
+        table.index(name, "is surveyed")  # a config could not tell two of a name apart
+    missing = {index: table.missing(index) for index in range(len(table.names))}
+    roles = {index: _role(table, index, gaps) for index, gaps in missing.items()}
+    used = [index for index, (key, _) in roles.items() if key != "drop"]
+
+    def incomplete() -> np.ndarray:
+        return np.any([missing[i] for i in roles if roles[i][0] != "drop"], axis=0)
+
+    for index in sorted(used, key=lambda index: -missing[index].sum()):
+        if incomplete().mean() > _MOST_MISSING:
+            roles[index] = "drop", _missing_in(missing[index])
+    if incomplete().any():  # A column may vary only in the rows that are left out.
+        table = table.take(np.flatnonzero(~incomplete()))
+        for index in (index for index in used if roles[index][0] != "drop"):
+            roles[index] = _role(table, index, np.zeros(len(table), bool))
+    roles |= _dependent(table, roles)
+    if all(key in ("drop", "context") for key, _ in roles.values()):
+        raise InputError(f"{table.source} has no column of varying numbers; check the file.")
+    columns = {
+        wanted: {table.names[i]: reason for i, (key, reason) in roles.items() if key == wanted}
+        for wanted in ("drop", "context", "dequantize")
+    }
+    return Survey(columns, int(incomplete().sum()))
+
+
+def _role(table: Table, index: int, missing: np.ndarray) -> Role:
+    is_text = table.is_text(index)
+    if missing.mean() > (_MOST_MISSING_TEXT if is_text else _MOST_MISSING):
+        return "drop", _missing_in(missing)
+    table = table.take(np.flatnonzero(~missing))
+    if is_text:
+        return _role_of_text(table, index)
+    values = table.parsed(index)
+    if not np.isfinite(values).all():
+        return "drop", _mixed_with_text(table, index, values)
+    if is_identifier(table.names[index], values):
+        return "drop", "an identifier"
+    values = np.delete(values, find_outliers(values))
+    distinct = len(np.unique(values))
+    if distinct == 1:
+        return "drop", "constant"
+    if not can_be_standardised(values):
+        return "drop", "too large or too small to standardise"
+    if not is_discrete(values):
+        return None, ""
+    if distinct == 2 or (width := grid_width(values)) is None:
+        return "context", f"only {distinct} different numbers"
+    return "dequantize", f"{distinct:,} different numbers, in steps of {width:g}"
+
+
+def _role_of_text(table: Table, index: int) -> Role:
+    levels = categories_of(table, index)
+    if levels is not None:
+        return ("context", f"{len(levels)} categories") if len(levels) > 1 else ("drop", "constant")
+    texts = (cell for part in table.parts() for cell in part.text(index) if not is_number(cell))
+    example = quoted(next(texts, table.cell(0, index)), 30)
+    return "drop", f"too many different texts for categories, such as {example}"
+
+
+def _mixed_with_text(table: Table, index: int, values: np.ndarray) -> str:
+    """Return the reason to drop a column of numbers and text. A mistyped measurement is refused."""
+    texts, numbers = np.flatnonzero(~np.isfinite(values)), values[np.isfinite(values)]
+    first = table.cell(int(texts[0]), index)
+    are_names = (numbers == numbers.round()).all() and len(np.unique(numbers)) == len(numbers)
+    are_typos = len(texts) <= max(1, _TYPO_FRACTION * len(table)) and not are_names
+    if are_typos or is_accounting_negative(first):
+        raise InputError(table.bad_cell(int(texts[0]), index, len(texts) - 1) + ".")
+    return f"text among its numbers, such as {quoted(first, 30)} in {table.row_name(texts[0])}"
+
+
+def _missing_in(missing: np.ndarray) -> str:
+    return f"missing in {missing.sum():,} of {len(missing):,} rows"
+
+
+def _dependent(table: Table, roles: dict[int, Role]) -> dict[int, Role]:
+    """Drop each modelled column that the numeric context and earlier columns determine."""
+    given = [i for i, (key, _) in roles.items() if key == "context" and not table.is_text(i)]
+    modelled = [i for i, (key, _) in roles.items() if key in (None, "dequantize")]
+    if not modelled:
+        return {}
+    order, dropped = given + modelled, dict[int, Role]()
+    points = np.column_stack([table.parsed(index) for index in order])
+    outlying = np.concatenate([find_outliers(values) for values in points.T])
+    for column, on, _ in dependent_columns(typical_rows(np.delete(points, outlying, 0))):
+        if column >= len(given):
+            others = listing((quoted(table.names[order[i]], 30) for i in on), 4)
+            dropped[order[column]] = "drop", f"a linear combination of {others}"
+    return dropped

@@ -1,0 +1,169 @@
+"""One stray value, in any place and any role of a column, is named and spoils nothing."""
+
+import re
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import cnf
+from cnf.config.loading import load_config
+from cnf.data.outliers import find_outliers
+from cnf.data.toys import moons
+from cnf.errors import Notice
+from cnf.runs.evaluation import summarise
+from cnf.runs.summary import describe_result
+from cnf.tasks.dataset import load_dataset
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::cnf.errors.Notice"),
+    pytest.mark.usefixtures("no_figures"),
+]
+
+ROWS, PARTS = 400, ("training", "validation", "test")
+ROLES = {"context": ["dose", "flag", "site"], "dequantize": ["visits"]}
+
+
+def table_of_every_role(seed=0):
+    rng = np.random.default_rng(seed)
+    return pd.DataFrame(moons(ROWS, rng), columns=["a", "b"]).assign(
+        amount=rng.gamma(4, 0.25, ROWS),
+        visits=rng.poisson(3, ROWS).astype(float),
+        dose=rng.normal(size=ROWS),
+        flag=rng.integers(2, size=ROWS).astype(float),
+        site=rng.choice(["north", "south"], ROWS),
+    )
+
+
+def load(table, **keys):
+    data = load_config({"data": {"path": table, **keys}}).data
+    return load_dataset(data, {"amount": (0, None)} if "amount" in table else {}, 0)
+
+
+def with_cell(table, row, column, value):
+    return table.assign(**{column: table[column].mask(table.index == row, value)})
+
+
+@settings(max_examples=40)
+@given(
+    seed=st.integers(0, 99),
+    part=st.sampled_from(PARTS),
+    column=st.sampled_from(["a", "b", "amount", "visits", "dose", "flag"]),
+    size=st.sampled_from([99, 9999, 2**31, 1e20, 3.4e38, 1e300]),
+    sign=st.sampled_from([-1, 1]),
+)
+def test_a_stray_number_costs_its_row_and_changes_no_other(seed, part, column, size, sign):
+    table = table_of_every_role(seed)
+    clean = load(table, **ROLES)
+    row = getattr(clean, part)[seed % 40]
+    value = sign * size
+    if column == "amount" and sign < 0:  # far out on the scale of its logarithm
+        value = 1e-20 / size
+    with pytest.warns(Notice, match=rf"left out 1 row .* in row {row + 1}, column '{column}'"):
+        found = load(with_cell(table, row, column, value), **ROLES)
+    for name in PARTS:
+        kept = getattr(clean, name)[getattr(clean, name) != row]
+        assert np.array_equal(found.table_rows[getattr(found, name)], kept)
+    assert np.array_equal(found.points, np.delete(clean.points, row, 0))
+    assert np.allclose(found.context, np.delete(clean.context, row, 0), atol=0.1)
+    assert (found.facts["outlier_rows"], found.facts["dropped_rows"]) == (1, 1)
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_stray_category_is_named_and_never_held_out(part):
+    table = table_of_every_role()
+    clean = load(table, **ROLES)
+    row = getattr(clean, part)[0]
+    with pytest.warns(Notice, match=rf"'site' has a category .*'nroth' in row {row + 1}\)"):
+        found = load(with_cell(table, row, "site", "nroth"), **ROLES)
+    assert sorted(found.training) == sorted({*clean.training, row})
+    assert sorted([*found.training, *found.validation, *found.test]) == list(range(ROWS))
+
+
+@pytest.mark.parametrize(
+    ("part", "column"), [*zip(PARTS, "aba", strict=True), ("training", "dose")]
+)
+def test_a_stray_number_costs_a_fit_under_a_twentieth_of_a_nat(quick, part, column):
+    table, fresh = (table_of_every_role(seed)[["a", "b", "dose"]] for seed in (0, 1))
+    row = getattr(load(table), part)[0]
+    clean, spoilt = (
+        cnf.train(quick(data={"path": rows, "context": "dose"}))
+        for rows in (table, with_cell(table, row, column, -9999))
+    )
+    for rows in (None, fresh):
+        figures = [run.evaluate(rows)["mean_log_prob"] for run in (clean, spoilt)]
+        assert figures[1] == pytest.approx(figures[0], abs=0.05)
+
+
+def test_a_stray_validation_row_that_is_kept_does_not_choose_the_weights(quick, frame):
+    row = load(frame).validation[0]
+    clean = cnf.train(quick())
+    with pytest.warns(Notice, match=rf"far below .* validation part .*\(row {row + 1}: "):
+        spoilt = cnf.train(quick(data={"path": with_cell(frame, row, "a", 99), "outliers": "keep"}))
+    assert spoilt.metrics["best_step"] == clean.metrics["best_step"] > 0
+    assert spoilt.metrics["test"] == clean.metrics["test"]
+
+
+def test_a_value_in_its_columns_range_that_breaks_a_close_relation_is_an_outlier(frame):
+    frame["b"] = frame.a + 0.01 * frame.b[::-1].to_numpy()
+    with pytest.warns(Notice, match=r"left out 1 row .* in row 8, column 'b'"):
+        assert 7 not in load(with_cell(frame, 7, "b", frame.a[7] + 1)).table_rows
+
+
+@pytest.mark.parametrize(("count", "keys"), [(1, {"outliers": "keep"}), (12, {})])
+def test_outliers_that_are_asked_for_or_common_are_kept_and_named(frame, count, keys):
+    frame.loc[: count - 1, "a"] = -9999
+    with pytest.warns(Notice, match=rf"kept {count} outlier.*-9999.0 in row 1, column 'a'"):
+        assert len(load(frame, **keys).points) == len(frame)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng, n: rng.uniform(size=n),
+        lambda rng, n: rng.lognormal(0, 2, n),
+        lambda rng, n: rng.standard_t(2, n),
+        lambda rng, n: rng.pareto(1, n),
+        lambda rng, n: rng.poisson(0.05, n).astype(float),
+        lambda rng, n: rng.lognormal(size=n) * (rng.random(n) < 0.1),
+        lambda rng, n: rng.normal(size=n) + 100 * (rng.random(n) < 0.02),
+    ],
+)
+def test_heavy_tails_rare_counts_and_small_clusters_are_seldom_taken_for_outliers(draw):
+    rng = np.random.default_rng(0)
+    assert sum(len(find_outliers(draw(rng, 1000))) > 0 for _ in range(200)) <= 4
+
+
+@pytest.mark.parametrize("column", ["level", "dose"])
+@pytest.mark.parametrize("value", [-9999, 1e30, 1e155, 1e200, -1.7e308])
+def test_a_stray_value_in_a_later_table_is_named_or_harmless(saved, column, value):
+    run, table = cnf.Run.open(saved), pd.read_csv("table.csv").head(30)
+    others = run.log_prob(table.drop(4)).mean().item()
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always")
+        result = run.evaluate(with_cell(table, 4, column, value))
+    assert all(note.category is Notice for note in notes)
+    named = any(re.search(r"\(row 5\b", str(note.message)) for note in notes)
+    assert named or (not result["failed_rows"] and abs(result["mean_log_prob"] - others) < 0.5)
+
+
+def test_a_row_whose_log_density_overflows_is_named_and_counted(saved):
+    run, table = cnf.Run.open(saved), pd.read_csv("table.csv").head(30)
+    with pytest.warns(Notice, match=r"infinite at 1 row of the data frame \(row 5\)"):
+        result = run.evaluate(with_cell(table, 4, "level", 1e200))
+    others = run.log_prob(table.drop(4)).mean().item()
+    assert result["mean_log_prob"] == pytest.approx(others, abs=1e-4)
+    assert describe_result(result).endswith("leaving out 1 row without a finite result")
+
+
+@pytest.mark.parametrize("row", [0, 1023, 2048])
+def test_a_row_that_decides_a_mean_is_named_in_any_block(row):
+    log_prob = torch.randn(2049, dtype=torch.float64).index_fill(0, torch.tensor(row), -1e4)
+    with pytest.warns(Notice, match=rf"1 row of rows \({row}: -1e\+04\)"):
+        result = summarise(log_prob.split(1024), "rows", str)
+    assert result["mean_log_prob"] == pytest.approx(log_prob.mean().item())
+    assert result["standard_error"] == pytest.approx(log_prob.std().item() / 2049**0.5)
