@@ -21,7 +21,6 @@ from torch import Tensor
 from cnf.calculus.diagnostics import DerivativeError
 from cnf.errors import as_clause, counted
 from cnf.flow.model import CNF
-from cnf.flow.query import edges_of
 from cnf.flow.transforms import ColumnTransform
 from cnf.objectives.equilibrium import Equilibrium, equilibrate
 from cnf.objectives.sde import Bounds, PathError, Paths, Process
@@ -163,7 +162,7 @@ def bound_from_paths(
 
 def _times_at(shares: Tensor, flow: CNF) -> Tensor:
     """Map [0, 1] to times, evenly in blocks, which are short where the density changes fast."""
-    edges = edges_of(flow)
+    edges = (0.0, *flow.knots, flow.t1)
     place = shares.numpy() * len(flow.blocks)
     place = np.where(place < 1, place**1.5, place)  # A start far from equilibrium moves fastest.
     return torch.from_numpy(np.interp(place, np.arange(len(edges)), edges))

@@ -6,17 +6,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributions import Transform
 
 from cnf.calculus.directions import as_jet, axes
 from cnf.calculus.jet import Frame, Jet, Value
 from cnf.calculus.propagation import propagate
 from cnf.checks import shaped, weight, whole_number
 from cnf.flow.backends import Job
-from cnf.flow.data_space import DataSpace
 from cnf.flow.estimators import Hutchinson
 from cnf.flow.model import CNF
-from cnf.flow.query import edges_of, even_knots
 from cnf.objectives import sde
 from cnf.objectives.base import Batch, Equation
 from cnf.objectives.diffusion import Diffusion, DiffusionLike, checked_diffusion, diffusion_at
@@ -295,10 +292,12 @@ class FokkerPlanck(Equation):
         spacing = torch.cat(
             [self.grading * even[:1] ** (self.grading - 1), torch.ones_like(even[1:])]
         )
-        if flow.knots == even_knots(flow.t1, blocks):
+        if all(knot == flow.t1 * k / blocks for k, knot in enumerate(flow.knots, 1)):
             progress = (torch.arange(blocks, device=like.device)[:, None] + graded) / blocks
         else:
-            edges = torch.stack([like.new_full((1,), t / flow.t1) for t in edges_of(flow)])
+            edges = torch.stack(
+                [like.new_full((1,), t / flow.t1) for t in (0, *flow.knots, flow.t1)]
+            )
             shares = edges.diff(dim=0)
             progress, spacing = edges[:-1] + shares * graded, spacing * shares * blocks
         weights = spacing * (1 + self.emphasis) * progress**self.emphasis
@@ -368,38 +367,24 @@ class FokkerPlanck(Equation):
         return curvatures.unflatten(1, (2, -1)).mean(2).T
 
 
-def matching_velocity(
-    pde: FokkerPlanck, transform: Transform | None, t: float | Tensor, y: Tensor, score: Tensor
-) -> Tensor:
-    """Return the velocity b - D s - u in a flow's space, from its points and their scores there.
-
-    The transform must act on each coordinate alone. Times are a number or `(batch, 1)`.
-    """
-    x, slope = y, None
-    if transform is not None:
-        space = DataSpace(transform, (y.shape[1],))
-        x, _, score = space.push_derivatives(y, y.new_zeros(len(y)), score)
-        slope = space.push(y, torch.ones_like(y))
-    terms = pde._coefficients(_Points(x, t[:, 0] if isinstance(t, Tensor) else t), order=1)
-    velocity = terms.drift - terms.diffusion.times(score) - terms.diffusion.drift
-    return velocity if slope is None else velocity / slope
+def matching_velocity(pde: FokkerPlanck, t: float | Tensor, x: Tensor, score: Tensor) -> Tensor:
+    """Return the velocity b - D s - u at points `(batch, dim)`, and a time or one for each."""
+    terms = pde._coefficients(_Points(x, t), order=1)
+    return terms.drift - terms.diffusion.times(score) - terms.diffusion.drift
 
 
 def stationary_residual(
-    pde: FokkerPlanck, transform: Transform, t: float, y: Tensor, log_prob: Callable[[Jet], Value]
+    pde: FokkerPlanck, t: float, x: Tensor, log_prob: Callable[[Jet], Value]
 ) -> Tensor:
-    """Return the residual at a flow's points y, for a function that gives log p in its space.
+    """Return the residual at points `(batch, dim)`, for a function that gives log p.
 
     One jet holds it all: its directions are the noise's, and its curves bend against the drift.
     """
-    space, frame = DataSpace(transform, (y.shape[1],)), Frame("sum")
     with torch.no_grad():
-        x = space.to_data(y)
         drift, divergence, diffusion = pde._coefficients(_Points(x, t), order=2)
         noise = diffusion.directions(x)
-        seed = Jet(x, noise, (2 * diffusion.drift - drift)[None], frame)
-        point, log_det = (as_jet(part, frame, len(noise)) for part in space.to_flow(seed)[:2])
-    first, second = as_jet(log_prob(point) - log_det, frame, len(noise)).rows()
+        seed = Jet(x, noise, (2 * diffusion.drift - drift)[None], Frame("sum"))
+    first, second = as_jet(log_prob(seed), seed.frame, len(noise)).rows()
     return divergence - diffusion.drift_divergence - second[0] - first.square().sum(0)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from cnf.fields.taped_mlp import Chart, Progress, TapedMLP, as_mlp, initial_weights
 from cnf.flow.bases import base_derivatives, base_log_prob
+from cnf.flow.data_space import DataSpace
 from cnf.objectives.fokker_planck import matching_velocity
 from cnf.training import distributed
 from cnf.training.base import Fitted
@@ -176,7 +177,13 @@ class MarchingTrainer(GaussNewtonTrainer):
         return (field.velocity(stop, y) - wanted) @ block.metric
 
     def _wanted(self, t: Progress, z: Tensor, score: Tensor) -> Tensor:
-        return matching_velocity(self.pde, self.start.transform, t, z, score)
+        """Return the equation's velocity in the flow's space, from points and scores there."""
+        t = t[:, 0] if isinstance(t, Tensor) else t
+        if self.start.transform is None:
+            return matching_velocity(self.pde, t, z, score)
+        space = DataSpace(self.start.transform, (z.shape[1],))  # It maps each coordinate alone.
+        x, _, score = space.push_derivatives(z, z.new_zeros(len(z)), score)
+        return matching_velocity(self.pde, t, x, score) / space.push(z, torch.ones_like(z))
 
     def _probe(self) -> Tensor:
         """Draw the whole of a batch to check a block on."""

@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cnf.calculus.directions import as_jet
+from cnf.calculus.jet import Jet, Value
 from cnf.errors import InputError
 from cnf.fields.taped_mlp import Chart, TapedMLP, as_mlp, initial_weights
+from cnf.flow.data_space import DataSpace
 from cnf.flow.transforms import ColumnTransform
 from cnf.objectives.equilibrium import equilibrate
 from cnf.objectives.fokker_planck import stationary_residual
@@ -160,12 +163,16 @@ class StationaryTrainer(GaussNewtonTrainer):
 
     def _residuals(self, y: Tensor, steps: int, field: TapedMLP) -> Tensor:
         """Return how much the equation would change log p while particles forget their start."""
-        transform = copy.deepcopy(self._whitening()[0]).to(y)
-        log_prob = partial(field.log_prob, steps=steps)
-        return (
-            self.memory
-            * stationary_residual(self.pde, transform, self.start.t1, y, log_prob)[:, None]
-        )
+        space = DataSpace(copy.deepcopy(self._whitening()[0]).to(y), (y.shape[1],))
+
+        def log_prob(x: Jet) -> Value:
+            with torch.no_grad():
+                count = len(x.first)
+                point, log_det = (as_jet(part, x.frame, count) for part in space.to_flow(x)[:2])
+            return field.log_prob(point, steps) - log_det
+
+        x = space.to_data(y).detach()
+        return self.memory * stationary_residual(self.pde, self.start.t1, x, log_prob)[:, None]
 
     @torch.no_grad()
     def _validate(self) -> tuple[float, float]:
