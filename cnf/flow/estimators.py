@@ -62,10 +62,12 @@ class Hutchinson(Estimator):
 class HutchPlusPlus(Estimator):
     """The Hutch++ trace estimator, which gains most where Df is close to low rank.
 
-    It is exact on the subspace that half of the probes find, and Hutchinson's beyond it.
+    It is exact on the subspace that half of the probes find, and Hutchinson's beyond it. A flow
+    finds that subspace once for each block, since one that followed Df would turn abruptly wherever
+    its sketch loses rank, and stall adaptive steps.
 
     Args:
-        probes: The number of probes for each sample, at least 2. Each takes 1.5 Jacobian products.
+        probes: The number of probes for each sample, at least 2. Each takes one Jacobian product.
         noise: `"rademacher"` for random signs, or `"gaussian"`.
     """
 
@@ -74,13 +76,21 @@ class HutchPlusPlus(Estimator):
     fewest_probes: ClassVar[int] = 2
 
     def estimate(self, probes: Tensor, products: Tensor, pullback: Pullback) -> Tensor:
+        aimed = self._aimed(probes, pullback)
+        return (aimed * pullback(aimed)).sum(-1).mean(0)
+
+    def _aimed(self, probes: Tensor, pullback: Pullback) -> Tensor:
+        """Return probes with which Hutchinson's estimate is this one: a basis, then the rest."""
         half = len(probes) // 2
         # Any basis that ignores the other probes keeps the estimate, and its gradient, unbiased.
         # Differentiating the factorisation would give NaN wherever Df loses rank.
-        sketch = detach(products[:half]).permute(1, 2, 0)
-        basis = torch.linalg.qr(sketch).Q.permute(2, 0, 1)
-        along_basis = pullback(basis)
+        with torch.no_grad():  # Random signs often coincide, so they are made independent first.
+            basis = _orthonormal(pullback(_orthonormal(probes[:half])))
         overlaps = torch.einsum("pbd,qbd->pqb", probes[half:], basis)
         rest = probes[half:] - torch.einsum("pqb,qbd->pbd", overlaps, basis)
-        along_rest = products[half:] - torch.einsum("pqb,qbd->pbd", overlaps, along_basis)
-        return (basis * along_basis).sum((0, -1)) + (rest * along_rest).sum(-1).mean(0)
+        return torch.cat([basis, rest / len(rest) ** 0.5]) * (len(basis) + len(rest)) ** 0.5
+
+
+def _orthonormal(vectors: Tensor) -> Tensor:
+    """Return each sample's orthonormal vectors, `(k, batch, dim)`, whose span holds the given."""
+    return torch.linalg.qr(detach(vectors).permute(1, 2, 0)).Q.permute(2, 0, 1)

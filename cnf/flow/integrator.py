@@ -15,6 +15,7 @@ from cnf.fields.base import Block
 from cnf.flow import backends
 from cnf.flow.backends.base import Request, Result
 from cnf.flow.dynamics import (
+    Density,
     DensityState,
     Dynamics,
     Inputs,
@@ -25,6 +26,7 @@ from cnf.flow.dynamics import (
     flatten,
     tensors_of,
 )
+from cnf.flow.estimators import Hutchinson, HutchPlusPlus
 from cnf.flow.query import Query
 from solvers import Solver
 
@@ -57,7 +59,8 @@ class Integrator:
         for block, start, stop in reversed(spans) if to_base else spans:
             inputs = Inputs(block.weights, _context(block, query), probes, scales)
             span = (stop, start) if to_base else (start, stop)
-            parts = self._solve(block, dynamics, layout, parts, inputs, span).state
+            aimed, inputs = _with_aimed_probes(dynamics, block, inputs, parts[0], start, stop)
+            parts = self._solve(block, aimed, layout, parts, inputs, span).state
         if isinstance(query.t, Tensor):
             parts = _tied(parts, self.blocks[len(spans) :], query)
         return layout.fill(layout.swap_rows(parts))
@@ -174,6 +177,21 @@ class Integrator:
         if not (knots and t.numel() and can_read(t)):
             return list(range(len(self.blocks)))
         return torch.stack([t > knot for knot in knots]).sum(0).unique().tolist()
+
+
+def _with_aimed_probes(
+    dynamics: Dynamics, block: Block, inputs: Inputs, z: Tensor, start: float, stop: float | Tensor
+) -> tuple[Dynamics, Inputs]:
+    """Turn Hutch++ into Hutchinson's estimator, on probes that suit this block's Jacobian at z."""
+    if not (isinstance(dynamics, Density) and isinstance(dynamics.estimator, HutchPlusPlus)):
+        return dynamics, inputs
+    assert inputs.probes is not None
+    with torch.no_grad():
+        t = z.new_zeros(()) + start + 0.618 * (stop - start)  # A field may vanish at a round time.
+        point = (t[:, None] if t.ndim else t, z, inputs.weights, inputs.context)
+        pullback = block.route.with_pullback(*point)[1]
+    probes = dynamics.estimator._aimed(inputs.probes, pullback)
+    return replace(dynamics, estimator=Hutchinson()), inputs._replace(probes=probes)
 
 
 def _tied(parts: Parts, skipped: Sequence[Block], query: Query) -> Parts:

@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 from torch import nn
@@ -113,3 +115,59 @@ def test_the_estimator_is_no_part_of_the_state_or_the_density(trace):
     loaded = cnf.CNF(mlp(), 3, solver=FIXED)
     loaded.load_state_dict(trained.state_dict())
     assert torch.equal(loaded.log_prob(x), trained.log_prob(x))
+
+
+@pytest.mark.parametrize(("dim", "probes"), [(12, 6), (12, 12), (4, 6), (3, 2)])
+@pytest.mark.parametrize("noise", ["rademacher", "gaussian"])
+def test_hutch_plus_plus_takes_about_as_many_adaptive_steps_as_hutchinson(dim, probes, noise):
+    field, x, calls = cnf.MLP(dim, (16,), activation="tanh"), torch.randn(1000, dim), []
+    field.register_forward_hook(lambda *_: calls.append(None))
+    counts = []
+    for trace in (cnf.Hutchinson(), cnf.HutchPlusPlus(probes, noise)):
+        with torch.no_grad():
+            cnf.CNF(field, dim, trace=trace)(x)
+        counts.append(len(calls) - sum(counts))
+    assert counts[1] <= counts[0] + 7  # its sketch, and perhaps one more step
+
+
+def test_hutch_plus_plus_alone_is_exact_on_a_matrix_of_low_rank():
+    matrix, trace = points(6, 2) @ points(2, 6), cnf.HutchPlusPlus(4, "gaussian")
+    probes = trace.draw(points(5, 6), None)
+    found = trace.estimate(probes, probes @ matrix, lambda vectors: vectors @ matrix)
+    assert_close(found, matrix.trace().expand(5))
+
+
+SOLVERS = [
+    cnf.Solver("rk4", steps=8, adjoint="direct"),
+    cnf.Solver("tsit5", steps=4, adjoint="checkpoint"),
+    cnf.Solver("rk4", steps=8, adjoint="backsolve"),
+    cnf.Solver(max_steps=60),
+    cnf.Solver("dopri5", max_steps=60, adjoint="direct"),
+    cnf.Solver("bosh3", max_steps=200, adjoint="backsolve"),
+    cnf.Solver("torchdiffeq:dopri5", max_steps=60, adjoint="direct"),
+    cnf.Solver("scipy:RK45", max_steps=60, adjoint="backsolve"),
+]
+
+
+@pytest.mark.parametrize("solver", SOLVERS, ids=repr)
+@pytest.mark.parametrize("trace", [*ESTIMATORS, cnf.HutchPlusPlus(6)], ids=repr)
+@pytest.mark.filterwarnings("ignore:With steps=8")
+def test_every_solver_integrates_the_same_unbiased_estimate(trace, solver):
+    choose = random.Random(f"{trace} {solver}").choice
+    dim, hidden = choose(range(2, 8)), choose([(3,), (8,), (5, 3, 5)])
+    general, own_times = choose([False, True]), choose([False, True])
+    fields = [cnf.MLP(dim, hidden, activation="tanh").double() for _ in range(2)]
+    flow = cnf.CNF([Wrapped(f) for f in fields] if general else fields, dim, trace=trace)
+    x = points(200, dim)
+    t, probe = torch.rand(200).double() if own_times else None, trace.draw(x, None)
+
+    def solved(solver):
+        flow.solver = solver
+        found = torch.stack(flow(x, probe=probe, t=t))
+        gradients = torch.autograd.grad(found.mean(), list(flow.parameters()))
+        return found.detach(), torch.nn.utils.parameters_to_vector(gradients)
+
+    found, expected = solved(solver), solved(cnf.Solver("dopri5", steps=4, adjoint="direct"))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+    errors = found[0][0] - flow.log_prob(x, t=t).detach()
+    assert errors.mean().abs() < 4 * errors.std() / len(x) ** 0.5 + 1e-4
