@@ -4,7 +4,11 @@ import difflib
 import importlib
 import warnings
 from collections.abc import Iterable
+from contextvars import ContextVar
 from types import ModuleType
+
+on_command_line = ContextVar("on_command_line", default=False)
+"""Whether messages are to name flags and commands, and not arguments and functions."""
 
 
 class InputError(ValueError):
@@ -21,6 +25,18 @@ class Notice(UserWarning):
 
 def notify(message: str) -> None:
     warnings.warn(message, Notice, stacklevel=2)
+
+
+def option(name: str, value: bool | None = None) -> str:
+    """Name an option as the caller sets it: `--resume`, or in Python `resume=True`."""
+    if on_command_line.get():
+        return "--" + name.replace("_", "-")
+    return f"`{name}`" if value is None else f"{name}={value}"
+
+
+def command(name: str) -> str:
+    """Name a command, or in Python the function of that name."""
+    return f"`cnf {name}`" if on_command_line.get() else f"`cnf.{name}`"
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 from typer import Argument, Option
 
-from cnf.errors import InputError, Notice, TrainingError
+from cnf.errors import InputError, Notice, TrainingError, on_command_line
 
 if TYPE_CHECKING:
     from cnf.data.table import TableFormat
@@ -203,10 +203,12 @@ def plot(run: RunFolder) -> None:
     """Draw a run's figures again, in its folder."""
     with _plain_failures():
         from cnf.runs.run import Run
-        from cnf.tasks.figures import draw_figures
+        from cnf.tasks.figures import FIGURES, draw_figures
 
-        for path in draw_figures(Run.open(run)):
+        for path in (drawn := draw_figures(Run.open(run))):
             print(f"Figure: {path}")
+        if missing := FIGURES.keys() - {path.name for path in drawn}:
+            raise InputError(f"Could not draw {' or '.join(sorted(missing))}; see the note above.")
 
 
 @app.command()
@@ -223,6 +225,7 @@ def _plain_failures(*, notes: bool = True) -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("always" if notes else "ignore", Notice)
         warnings.showwarning = lambda message, *_, **__: print(f"Note: {message}", file=sys.stderr)
+        before = on_command_line.set(True)
         try:
             yield
         except KeyboardInterrupt as interrupt:
@@ -242,6 +245,8 @@ def _plain_failures(*, notes: bool = True) -> Iterator[None]:
             if isinstance(error, SolverError):
                 _fail(f"Error: {error}")
             raise
+        finally:
+            on_command_line.reset(before)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -37,7 +37,8 @@ def evaluate(folder: Path, path: Path | None, form: TableFormat, *, as_json: boo
     run = Run.open(folder)
     table = None if path is None else _read(run, path, form, run.columns + run.context_columns)
     result = run.evaluate(table)
-    if table is not None and (noisy := run.metrics.get("dequantized")):
+    noisy = run.metrics.get("dequantized")
+    if table is not None and noisy and isinstance(noisy, dict):
         notify(
             f"The rows were scored as written, so the figure differs in kind from the held-out "
             f"one, which has noise in {listing(map(quoted, noisy))}."

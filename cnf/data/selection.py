@@ -50,6 +50,40 @@ def find_roles(
     return modelled, given
 
 
+def matched_to_base(
+    table: Table, modelled: list[int], bounds: Mapping[str, Bounds], base: Columns
+) -> tuple[list[int], dict[str, Bounds]]:
+    """Return the modelled columns in the order of a base run's, with that run's bounds.
+
+    Columns are matched by name, and those that are left by position.
+    """
+    names = [table.names[index] for index in modelled]
+    if len(names) != len(base.names):
+        raise InputError(
+            f"model.base.path names a run of {listing(map(quoted, base.names))}, which cannot be "
+            f"the base of {listing(map(quoted, names))}; choose a run of {len(names)} coordinates, "
+            "or change data.drop."
+        )
+    places: dict[int, int] = {}
+    for axis, name in enumerate(base.names):
+        if len(found := find_label(name, names)) == 1 and found[0] not in places.values():
+            places[axis] = found[0]
+    left = [place for place in range(len(names)) if place not in places.values()]
+    guessed = dict(zip((a for a in range(len(names)) if a not in places), left, strict=True))
+    if guessed:
+        pairs = (f"{quoted(names[p])} for {quoted(base.names[a])}" for a, p in guessed.items())
+        notify(f"{table.source} and its base run name columns differently; took {listing(pairs)}.")
+    order = [modelled[place] for _, place in sorted((places | guessed).items())]
+    taken = {i: (c.lower, c.upper) for i, c in zip(order, base.modelled, strict=True)}
+    for name, asked in bounds.items():
+        if taken.get(table.index(name, "model.transform names"), asked) != asked:
+            raise InputError(
+                f"model.transform gives column {quoted(name)} other bounds than it has in the base "
+                "run, whose density is to be the start; remove them, or train that run with them."
+            )
+    return order, {**bounds, **{table.names[index]: limits for index, limits in taken.items()}}
+
+
 class Selection(NamedTuple):
     """A run's columns, the modelled ones as (rows, dim) in float64, and the rows to leave out."""
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cnf.config.root import Config
-from cnf.errors import InputError, listing, quoted
+from cnf.errors import InputError, listing, option, quoted
 from cnf.tasks.base import Task
 
 Fingerprint = dict[str, Any]
@@ -82,7 +82,7 @@ def refuse_to_resume(folder: Path, change: str | None) -> None:
     if change is not None:
         raise InputError(
             f"Cannot resume {folder}, as {change}; put that back, "
-            "or start again with --overwrite in place of --resume."
+            f"or start again with {option('overwrite', True)} in place of {option('resume', True)}."
         )
 
 

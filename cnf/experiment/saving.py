@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Self
 
 import safetensors.numpy
-import safetensors.torch
 
 from cnf.config.loading import dump_config
-from cnf.errors import notify
+from cnf.errors import notify, option
 from cnf.experiment.job import TrainingJob
 from cnf.runs import format as layout
 from cnf.runs import log
+from cnf.runs.run import Run, saved_arrays, saved_flow
+from cnf.runs.summary import is_well_formed
 from cnf.runs.writer import Destination
 from cnf.training.base import Status, Trainer
 
@@ -47,7 +48,7 @@ class Checkpointer:
             if not self._failing:
                 notify(
                     f"Could not write to {self._destination.folder} ({error.strerror or error}); "
-                    f"until it can, --resume goes back to step {self.saved_step:,}."
+                    f"until it can, {option('resume', True)} goes back to step {self.saved_step:,}."
                 )
             self._failing = True
 
@@ -67,14 +68,43 @@ class Checkpointer:
             self._events.update(trainer.log)
 
 
+def is_saved_whole(run: Run, job: TrainingJob) -> bool:
+    """Whether an opened run is this finished training's, up to the last file that it writes.
+
+    Raises:
+        InputError: If its arrays are missing or damaged.
+    """
+    saved_arrays(run)
+    expected = {
+        layout.WEIGHTS: job.result().weights.as_bytes(),
+        layout.LOG: log.as_csv(job.trainer.log),
+    }
+    return (
+        all((run.folder / name).is_file() for name in (layout.LOG, layout.TRAINING_FIGURE))
+        and all((run.folder / name).read_bytes() == content for name, content in expected.items())
+        and bool(run.config)
+        and is_well_formed(run.metrics)
+        and (run.metrics.get("status"), run.metrics["steps"]) == ("finished", job.trainer.step)
+    )
+
+
+def write_report(folder: Path, job: TrainingJob) -> Run:
+    """Add the task's report to a published run. It comes from the very files that a user loads."""
+    run = job.open_run(folder)
+    run.metrics |= job.task.report(run)
+    layout.write_json(folder / layout.METRICS, run.metrics)
+    manifest = saved_flow(run).manifest
+    manifest.checksums = layout.write_manifest(folder, manifest)  # a report may add to the arrays
+    return run
+
+
 def write_run(staged: Path, job: TrainingJob, status: Status) -> None:
     """Write a run that opens, into a scratch folder whose files then move up into its parent."""
     task, saved, trainer = job.task, job.result(), job.trainer
-    layout.write_json(staged / layout.MANIFEST, saved.manifest.model_dump())
     (staged / layout.CONFIG).write_text(dump_config(task.config, staged.parent), encoding="utf-8")
-    state = {key: value.cpu().contiguous() for key, value in saved.weights.state_dict().items()}
-    (staged / layout.WEIGHTS).write_bytes(safetensors.torch.save(state))
+    (staged / layout.WEIGHTS).write_bytes(saved.weights.as_bytes())
     (staged / layout.DATA).write_bytes(safetensors.numpy.save(task.arrays))
+    layout.write_manifest(staged, saved.manifest)
     (staged / layout.LOG).write_bytes(log.as_csv(trainer.log))
     gap = next(row["solver_gap"] for row in trainer.log if row["step"] == trainer.best_step)
     metrics = {

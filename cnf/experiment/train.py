@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -12,10 +13,10 @@ import torch
 from cnf.calculus.tape import outside_inference_mode
 from cnf.config.loading import ConfigSource, load_config
 from cnf.config.root import Config
-from cnf.errors import InputError, TrainingError, notify
+from cnf.errors import InputError, Notice, TrainingError, notify, option
 from cnf.experiment.job import TrainingJob, prepare
 from cnf.experiment.resume import request_of
-from cnf.experiment.saving import Checkpointer, write_run
+from cnf.experiment.saving import Checkpointer, is_saved_whole, write_report, write_run
 from cnf.objectives.distributed import ProcessGroup
 from cnf.progress import progress_bar
 from cnf.runs import checkpoints, log
@@ -123,6 +124,8 @@ def _lead(
                 f"The run in {destination.folder} had finished already; "
                 f"to train on, raise train.{trainer.limit_reached()}."
             )
+            if not (earlier.folder / layout.DENSITY_FIGURE).exists():
+                draw_figures(earlier)
             return earlier
 
         return _send_run(group, conclude)
@@ -166,13 +169,10 @@ def _receive_run(group: ProcessGroup, open_run: Callable[[Path], Run]) -> Run:
 
 def _already_saved(job: TrainingJob, destination: Destination) -> Run | None:
     """Return the folder's run, if it is whole and this finished training has added no step."""
-    folder = destination.folder
-    if (
-        destination.holds_own_run and (folder / layout.TRAINING_FIGURE).exists()
-    ):  # the last file written
-        with suppress(InputError):  # A damaged run is written again.
-            run = job.open_run(folder)
-            if (run.metrics["status"], run.metrics["steps"]) == ("finished", job.trainer.step):
+    if destination.holds_own_run:
+        with suppress(InputError), warnings.catch_warnings():  # A damaged run is written again.
+            warnings.simplefilter("ignore", Notice)
+            if is_saved_whole(run := job.open_run(destination.folder), job):
                 return run
     return None
 
@@ -182,7 +182,7 @@ def _conclude(
 ) -> Run:
     """Publish the run with its report and figures, and raise unless the training finished."""
     trainer = job.trainer
-    again = f"; --resume goes on from step {saved_step:,}" if saved_step else ""
+    again = f"; {option('resume', True)} goes on from step {saved_step:,}" if saved_step else ""
     doomed = status == "diverged" and saved_step
     if status != "finished" and trainer.best_step == 0:
         if doomed and not destination.holds_own_run:
@@ -203,10 +203,7 @@ def _conclude(
         raise _failure("interrupted", trainer, kept, again)
     stop.release()
     try:
-        # The report and the figures come from the very files that a user will load.
-        run = job.open_run(folder)
-        run.metrics |= job.task.report(run)
-        layout.write_json(folder / layout.METRICS, run.metrics)
+        run = write_report(folder, job)
         if status == "finished":
             if not job.task.config.train.tensorboard:
                 log.clear_events(folder)

@@ -18,7 +18,7 @@ from cnf.config.model import GaussianBaseConfig, MixtureBaseConfig, OwnBaseConfi
 from cnf.config.references import blaming, imported
 from cnf.config.root import Config, find_device
 from cnf.config.types import per_coordinate, square_matrix
-from cnf.data.columns import Columns
+from cnf.data.columns import Columns, ModelledColumn
 from cnf.errors import InputError
 from cnf.fields.mlp import MLP
 from cnf.flow.bases import check_base
@@ -47,6 +47,11 @@ class Weights(nn.Module):
     ) -> None:
         super().__init__()
         self.blocks, self.transform, self.base = blocks, transform, base
+
+    def as_bytes(self) -> bytes:
+        """Return the content of the weights' file."""
+        state = {key: value.cpu().contiguous() for key, value in self.state_dict().items()}
+        return safetensors.torch.save(state)
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,33 @@ class SavedFlow:
         )
         return flow.to(next(own.parameters()).device, getattr(torch, dtype))
 
+    def without_transform(self) -> "SavedFlow":
+        """Return the flow's density in its own space."""
+        columns = self.manifest.columns
+        shape = self.manifest.model.replace(whiten=False, warp=False)
+        identity = ColumnTransform(len(columns.names)).to(self.weights.transform.scale)
+        return self._with_transform(identity, shape, [True] * len(columns.names))
+
+    def without_bounds_of(self, later: Columns) -> "SavedFlow":
+        """Return the density before those of its bounds that a later flow will impose itself."""
+        pairs = zip(self.manifest.columns.modelled, later.modelled, strict=True)
+        shared = [own.bounds == other.bounds for own, other in pairs]
+        transform = copy.deepcopy(self.weights.transform)
+        transform.lower[shared], transform.upper[shared] = -math.inf, math.inf
+        return self._with_transform(transform, self.manifest.model, shared)
+
+    def _with_transform(
+        self, transform: ColumnTransform, shape: Architecture, unbounded: list[bool]
+    ) -> "SavedFlow":
+        columns = self.manifest.columns
+        modelled = [
+            ModelledColumn(name=column.name) if is_open else column
+            for column, is_open in zip(columns.modelled, unbounded, strict=True)
+        ]
+        changes = {"model": shape, "columns": columns.model_copy(update={"modelled": modelled})}
+        weights = Weights(self.weights.blocks, transform, self.weights.base)
+        return SavedFlow(self.manifest.model_copy(update=changes), weights, self.own_base)
+
     def reshaped(
         self, blocks: Sequence[MLP], scale: float, transform: ColumnTransform | None
     ) -> "SavedFlow":
@@ -112,12 +144,11 @@ def initial_flow(
     base: layout.Base | None = None
     earlier = own = None
     if isinstance(given, RunBaseConfig):
-        earlier = read_flow(given.path, config.device, _own_base(given, dim))
-        if earlier.manifest.columns.context or len(earlier.manifest.columns.names) != dim:
-            raise InputError(
-                f"model.base.path names {given.path}, which cannot be the base; "
-                f"choose a run of {dim} coordinates without context."
-            )
+        earlier = read_base_run(given, config.device, dim)
+        if config.data is None:
+            earlier = earlier.without_bounds_of(columns)
+        else:  # A table's flow has taken over the whole transform.
+            earlier = earlier.without_transform()
         base, own = RunBase(manifest=earlier.manifest.model_dump()), earlier.own_base
     elif isinstance(given, OwnBaseConfig):
         named = isinstance(given.source, str)
@@ -151,8 +182,19 @@ def read_flow(
     if own_base is not None and not isinstance(first, OwnBase):
         raise InputError(f"{folder} holds its base itself; do not pass one.")
     with layout.reading(folder / layout.WEIGHTS) as path:
-        weights.load_state_dict(safetensors.torch.load(path.read_bytes()))
+        weights.load_state_dict(safetensors.torch.load(layout.verified_bytes(path, manifest)))
     return SavedFlow(manifest, weights.to(device), own_base)
+
+
+def read_base_run(given: RunBaseConfig, device: str, dim: int | None = None) -> SavedFlow:
+    """Read the run that a config names as its base, which must have `dim` coordinates if given."""
+    columns = layout.read_manifest(Path(given.path).expanduser()).columns
+    if columns.context or dim not in (None, len(columns.names)):
+        raise InputError(
+            f"model.base.path names {given.path}, which cannot be the base; "
+            f"choose a run of {dim or 'the same'} coordinates without context."
+        )
+    return read_flow(given.path, device, _own_base(given, len(columns.names)))
 
 
 def converged_solver(dtype: torch.dtype, scale: float = 1.0) -> Solver:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from cnf.data.files import atomic_write, flush_folder
-from cnf.errors import InputError, notify
+from cnf.errors import InputError, notify, option
 
 State = dict[str, Any]
 """Tensors and what JSON can hold, in nested dicts whose keys are strings."""
@@ -63,7 +63,8 @@ class Checkpoints:
         if files:
             raise InputError(
                 f"Every checkpoint in {self.folder} is damaged; restore them from a copy, "
-                "or start again with --overwrite in place of --resume."
+                f"or start again with {option('overwrite', True)} "
+                f"in place of {option('resume', True)}."
             )
         return None
 

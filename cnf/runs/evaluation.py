@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cnf.data.columns import Columns
 from cnf.data.table import BLOCK_ROWS, Table
-from cnf.errors import InputError, counted, listing, notify, quoted
+from cnf.errors import InputError, counted, listing, notify, option, quoted
 from cnf.flow.backends import Job, builds_quickly
 from cnf.flow.model import CNF
 from cnf.flow.results import Derivatives
@@ -66,10 +66,12 @@ class TableEvaluator:
         if given and table is None:
             raise InputError(
                 f"The run is conditional on {listing(map(quoted, given))}; "
-                "give a table of those columns as --context."
+                f"give a table of those columns as {option('context')}."
             )
         if table is not None and not given:
-            raise InputError("The run was trained without context columns; leave --context out.")
+            raise InputError(
+                f"The run was trained without context columns; leave {option('context')} out."
+            )
         self._check_time(t)
         total = int(n) * (1 if table is None else len(table))
         encoded = None if table is None else self.columns.encode_context(table)

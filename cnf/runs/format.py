@@ -1,5 +1,6 @@
 """The run folder's format: its files, and reading them without running anything from them."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from cnf.config.fields import NetworkConfig
 from cnf.config.model import BlocksConfig, ModelConfig
 from cnf.data.columns import Columns
 from cnf.data.files import atomic_write
-from cnf.errors import InputError
+from cnf.errors import InputError, command, option
 
 FORMAT = 3
 KIND = "cnf-toolkit run"
@@ -30,6 +31,12 @@ TRAINING_FIGURE = "training.png"
 CHECKPOINTS = "checkpoints"
 # The manifest is last: a folder becomes a run when it arrives.
 FILES = (CONFIG, WEIGHTS, DATA, LOG, METRICS, DENSITY_FIGURE, TRAINING_FIGURE, MANIFEST)
+
+# What is raised on parsing a damaged file, or on using entries that are absent or of another type.
+MALFORMED = (
+    *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError),
+    *(SafetensorError, yaml.YAMLError),
+)
 
 _MOST_WHITENED_COLUMNS = 1000  # by `warp`, as the cost grows with their cube
 
@@ -114,14 +121,16 @@ class Manifest(BaseModel):
     model: Architecture
     columns: Columns
     base: Base | None = None
+    checksums: dict[str, str] = Field({}, exclude=True)
+    """The SHA-256 of the files, by name, of a run that was read. Formats 1 and 2 have none."""
 
     @model_validator(mode="before")
     @classmethod
     def _migrated(cls, plain: dict[str, Any]) -> dict[str, Any]:
         if plain.get("format") == 1:
-            plain = {**plain, "format": 2, "model": {**plain["model"], "warp": False}}
+            plain = {**plain, "format": 2, "model": {"warp": False, **plain["model"]}}
         if plain.get("format") == 2:
-            plain = {**plain, "format": 3, "model": {**plain["model"], "spans": None, "scale": 1}}
+            plain = {**plain, "format": 3, "model": {"spans": None, "scale": 1, **plain["model"]}}
         return plain
 
 
@@ -133,23 +142,24 @@ def is_run(folder: Path) -> bool:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    remedy = f"give the folder that {command('train')} wrote."
     if not folder.exists():
-        raise InputError(f"There is no run at {folder}; give the folder that `cnf train` wrote.")
+        raise InputError(f"There is no run at {folder}; {remedy}")
     if not (folder / MANIFEST).is_file():
         if (folder / CHECKPOINTS).is_dir():
             raise InputError(
-                f"The training in {folder} has not finished; wait for it or, if it was stopped, "
-                "give the same `cnf train` command again with --resume."
+                f"{folder} holds no {MANIFEST}, so its training has not finished or the file is "
+                "lost; wait for the training or, if it has stopped, "
+                f"repeat it with {option('resume', True)}."
             )
-        raise InputError(
-            f"{folder} is not a run, as it holds no {MANIFEST}; "
-            "give the folder that `cnf train` wrote."
-        )
+        raise InputError(f"{folder} is not a run, as it holds no {MANIFEST}; {remedy}")
     with reading(folder / MANIFEST) as path:
         plain = json.loads(path.read_bytes())
         version = plain["format"]
         newer = plain["kind"] == KIND and version > FORMAT
         manifest = None if newer else Manifest.model_validate(plain)
+        if manifest is not None and version >= 3:
+            _verify(manifest, MANIFEST, _canonical(plain))
     if manifest is None:
         raise InputError(
             f"{folder} has run format {version}, and this release reads up to {FORMAT}; "
@@ -158,23 +168,59 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
+def write_manifest(folder: Path, manifest: Manifest) -> dict[str, str]:
+    """Write `run.json` with checksums of itself and of the binary files, and return those."""
+    checksums = {name: _checksum((folder / name).read_bytes()) for name in (WEIGHTS, DATA)}
+    plain = manifest.model_dump() | {"checksums": checksums}
+    checksums[MANIFEST] = _checksum(_canonical(plain))
+    write_json(folder / MANIFEST, plain)
+    return checksums
+
+
+def verified_bytes(path: Path, manifest: Manifest) -> bytes:
+    """Return the content of one of a run's binary files. Call it inside `reading`."""
+    _verify(manifest, path.name, content := path.read_bytes())
+    return content
+
+
+def _verify(manifest: Manifest, name: str, content: bytes) -> None:
+    if manifest.checksums and manifest.checksums[name] != _checksum(content):
+        raise _ChecksumError
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _canonical(plain: dict[str, Any]) -> bytes:
+    """Return a manifest but for its own checksum, whatever its spacing and line ends."""
+    others = {name: text for name, text in plain.get("checksums", {}).items() if name != MANIFEST}
+    return json.dumps(plain | {"checksums": others}, sort_keys=True).encode()
+
+
+class _ChecksumError(ValueError):
+    pass
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[Path]:
     """Turn whatever goes wrong with one of a run's files into a sentence that names it."""
-    remedy = "restore it from a copy of the run, or train again."
     if not path.is_file():
-        raise InputError(f"{path} is missing; {remedy}")
+        raise unusable(path)
     try:
         yield path
-    except (
-        ValueError,
-        KeyError,
-        TypeError,
-        RuntimeError,
-        SafetensorError,
-        yaml.YAMLError,
-    ) as error:
-        raise InputError(f"{path} is damaged or belongs to another run; {remedy}") from error
+    except _ChecksumError:
+        raise unusable(path, " (its checksum differs)") from None
+    except MALFORMED as error:
+        raise unusable(path) from error
+
+
+def unusable(path: Path, evidence: str = "") -> InputError:
+    """Return the error for a run's file that is missing or damaged."""
+    fault = "is damaged or belongs to another run" if path.is_file() else "is missing"
+    resumable = any((path.parent / CHECKPOINTS).glob("*.safetensors"))
+    remedy = f"repeat the training with {option('resume', True)}" if resumable else "train again"
+    return InputError(f"{path} {fault}{evidence}; restore it from a copy of the run, or {remedy}.")
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

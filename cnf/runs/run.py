@@ -2,11 +2,14 @@
 
 import json
 import os
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+import numpy as np
 import pandas as pd
+import safetensors.numpy
 import torch
 import yaml
 from torch import Tensor
@@ -15,13 +18,15 @@ from torch.distributions import Distribution
 from cnf.config.loading import anchor_paths
 from cnf.data.memory import require_memory
 from cnf.data.reading import read_table
-from cnf.errors import InputError, quoted
+from cnf.errors import InputError, notify, quoted
 from cnf.flow.model import CNF
 from cnf.flow.results import Derivatives
 from cnf.runs import format as layout
 from cnf.runs.builder import SavedFlow, read_flow
 from cnf.runs.evaluation import TableEvaluator, summarise
-from cnf.runs.summary import describe_run, held_out_result
+from cnf.runs.summary import describe_run, held_out_result, is_well_formed
+
+Record = TypeVar("Record")
 
 
 class Run:
@@ -60,22 +65,21 @@ class Run:
     ) -> Self:
         """Read a run folder of this release or any earlier one. Nothing in it is executed.
 
+        A config, metrics or log that cannot be read gives a notice, and is left empty.
+
         Args:
             folder: The folder that `cnf.train` wrote.
             device: Where the flow is put: `cpu`, `cuda`, `cuda:N` or `auto`.
             base: The user's own base distribution, for a run that starts from one.
 
         Raises:
-            InputError: If the folder is no run, or a file of it is missing or damaged.
+            InputError: If the folder is no run, or its manifest or weights are missing or damaged.
         """
         folder = Path(folder).expanduser()
         saved = read_flow(folder, device, base)
-        with layout.reading(folder / layout.CONFIG) as path:
-            config = anchor_paths(dict(yaml.safe_load(path.read_bytes())), folder.resolve())
-        with layout.reading(folder / layout.METRICS) as path:
-            metrics = dict(json.loads(path.read_bytes()))
-        with layout.reading(folder / layout.LOG) as path:
-            history = pd.read_csv(path)
+        config = _record(folder / layout.CONFIG, _read_config, dict[str, Any])
+        metrics = _record(folder / layout.METRICS, _read_metrics, dict[str, Any])
+        history = _record(folder / layout.LOG, _read_log, pd.DataFrame)
         return cls(folder, saved, config, metrics, history)
 
     @property
@@ -127,6 +131,8 @@ class Run:
             table: Rows with the run's columns and context columns.
         """
         if table is None:
+            if not is_well_formed(self.metrics):
+                raise layout.unusable(self.folder / layout.METRICS)
             if result := held_out_result(self.metrics):
                 return result
             raise InputError(f"{self.folder} has no held-out figure; give a table to evaluate.")
@@ -181,9 +187,39 @@ class Run:
         return evaluator_of(self)
 
 
+def _record(path: Path, read: Callable[[Path], Record], empty: Callable[[], Record]) -> Record:
+    """Read one of the files that the density does not need."""
+    try:
+        with layout.reading(path):
+            return read(path)
+    except (InputError, OSError):
+        notify(f"{layout.unusable(path)} The density does not need it.")
+        return empty()
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    return anchor_paths(dict(yaml.safe_load(path.read_bytes())), path.parent.resolve())
+
+
+def _read_metrics(path: Path) -> dict[str, Any]:
+    if not is_well_formed(metrics := dict(json.loads(path.read_bytes()))):
+        notify(f"{layout.unusable(path)} The density does not need it.")
+    return metrics
+
+
+def _read_log(path: Path) -> pd.DataFrame:
+    return pd.read_csv(path).astype({"step": int, "training_loss": float, "validation_loss": float})
+
+
 def saved_flow(run: Run) -> SavedFlow:
     """Return a run's manifest and saved weights, which changes to `run.flow` do not reach."""
     return run._saved
+
+
+def saved_arrays(run: Run) -> dict[str, np.ndarray]:
+    """Return the arrays that a run keeps for its figure."""
+    with layout.reading(run.folder / layout.DATA) as path:
+        return safetensors.numpy.load(layout.verified_bytes(path, run._saved.manifest))
 
 
 def evaluator_of(run: Run) -> TableEvaluator:

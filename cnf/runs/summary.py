@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from cnf.errors import counted, listing
-from cnf.runs.format import Manifest
+from cnf.runs.format import MALFORMED, Manifest
 
 # The label and the format of a solution's entries. Any other entry is shown under its key.
 _LINES = {
@@ -74,7 +74,16 @@ def describe_run(folder: Path, manifest: Manifest, metrics: dict[str, Any]) -> s
         f"Field: {counted(model.blocks, 'block')} {model.field.describe(model)}{last}, "
         f"in {manifest.dtype}",
     ]
-    return "\n".join(lines + describe_training(metrics))
+    return "\n".join(lines + describe_training(metrics) if is_well_formed(metrics) else lines)
+
+
+def is_well_formed(metrics: dict[str, Any]) -> bool:
+    """Whether a run's metrics, which its owner may have edited, can still be put in words."""
+    try:
+        describe_training(metrics)
+    except MALFORMED:
+        return False
+    return True
 
 
 def _describe_solution(solution: dict[str, Any]) -> str:

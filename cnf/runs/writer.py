@@ -15,7 +15,7 @@ from typing import Self
 import filelock
 
 from cnf.data.files import flush_folder, flush_to_disk
-from cnf.errors import InputError, notify
+from cnf.errors import InputError, notify, option
 from cnf.runs import log
 from cnf.runs.checkpoints import Checkpoints
 from cnf.runs.format import CHECKPOINTS, FILES, LOG, METRICS, is_run
@@ -44,7 +44,10 @@ class Destination:
         resume: bool = False,
     ) -> None:
         if out is None and overwrite:
-            raise InputError("--overwrite needs to know which run to replace; give --out as well.")
+            raise InputError(
+                f"{option('overwrite', True)} needs to know which run to replace; "
+                f"give {option('out')} as well."
+            )
         if out is None and resume:
             out = _latest_training(DEFAULT_PARENT / name)
         self.folder = DEFAULT_PARENT / name if out is None else Path(out).expanduser()
@@ -59,7 +62,7 @@ class Destination:
             self._lock = _lock_folder(self.folder)
         except OSError as error:
             raise InputError(
-                f"Cannot write to {self.folder} ({error.strerror}); choose another --out."
+                f"Cannot write to {self.folder} ({error.strerror}); choose another {option('out')}."
             ) from None
         self._own = Checkpoints(self.folder / CHECKPOINTS)
         replacement = Checkpoints(self._own.folder / _REPLACEMENT)
@@ -160,22 +163,21 @@ class Destination:
             return begun
         if overwrite or not (run or resumable or begun):
             return run or begun
+        ways = f"choose another {option('out')}, or pass {option('overwrite', True)}"
         if resume:
             raise InputError(
-                f"{self.folder} holds a run but no checkpoint, so it cannot be resumed; "
-                "choose another --out, or pass --overwrite."
+                f"{self.folder} holds a run but no checkpoint, so it cannot be resumed; {ways}."
             )
         held = "a run" if run else "an unfinished training"
-        ways = "--overwrite, or --resume to go on with it" if resumable or begun else "--overwrite"
-        raise InputError(
-            f"{self.folder} already holds {held}; choose another --out, or pass {ways}."
-        )
+        if resumable or begun:
+            ways += f", or {option('resume', True)} to go on with it"
+        raise InputError(f"{self.folder} already holds {held}; {ways}.")
 
     def _refuse_if_foreign(self) -> None:
         if self.folder.exists() and not (is_run(self.folder) or _is_ours_or_empty(self.folder)):
             raise InputError(
                 f"{self.folder} exists and is not a run, so it is never overwritten; "
-                "give --out a new or empty folder."
+                f"give {option('out')} a new or empty folder."
             )
 
 
@@ -269,8 +271,8 @@ def _lock_folder(folder: Path) -> filelock.BaseFileLock:
         # Where the system has no locks, filelock may write a marker, which outlives its process.
         stale = f" If it was killed, delete {path}." if path.stat().st_size else ""
         raise InputError(
-            f"Another training is using {folder}; wait for it to end, or choose another --out."
-            + stale
+            f"Another training is using {folder}; wait for it to end, "
+            f"or choose another {option('out')}.{stale}"
         ) from None
     except (NotImplementedError, OSError) as error:
         if isinstance(error, OSError) and error.errno not in _NO_LOCKS:

@@ -14,6 +14,7 @@ from cnf.data.reading import read_table
 from cnf.data.selection import (
     Bounds,
     find_roles,
+    matched_to_base,
     repeated_rows,
     report_dependence,
     select_columns,
@@ -96,11 +97,18 @@ class Dataset:
             return -(white**2).sum(0) / 2 - log_volume
 
 
-def load_dataset(data: DataConfig, bounds: dict[str, Bounds], seed: int) -> Dataset:
-    """Read a config's table, or draw its toy, then check, split and dequantise the rows."""
+def load_dataset(
+    data: DataConfig, bounds: dict[str, Bounds], seed: int, like: Columns | None = None
+) -> Dataset:
+    """Read a config's table, or draw its toy, then check, split and dequantise the rows.
+
+    The modelled columns take the order and the bounds of those that they are `like`, a base run's.
+    """
     rng = np.random.default_rng(seed)
     whole = _source_table(data, rng)
     modelled, given = find_roles(whole, data.drop, data.context)
+    if like is not None:
+        modelled, bounds = matched_to_base(whole, modelled, bounds, like)
     table, table_rows = whole, np.arange(len(whole))
     if data.missing == "drop":
         table, table_rows = without_missing(whole, modelled + given)

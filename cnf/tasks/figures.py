@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from cnf.data.files import atomic_write
-from cnf.errors import notify
+from cnf.errors import InputError, notify, quoted
 from cnf.flow.backends import Job, builds_quickly
 from cnf.plots import training_curves
 from cnf.runs import format as layout
@@ -20,23 +20,39 @@ _TOLERANCE = 1e-4
 
 
 def draw_figures(run: Run) -> list[Path]:
-    """Draw the fit and the course of training from the folder alone, and return their paths."""
-    figures = {}
-    try:
-        figures[run.folder / layout.DENSITY_FIGURE] = _fit(run)
-    except SolverError as error:
-        notify(f"{layout.DENSITY_FIGURE} was not drawn, as the solver failed there: {error}")
-    training = figures[run.folder / layout.TRAINING_FIGURE] = Figure((6, 4), layout="constrained")
-    training_curves(run, ax=training.subplots())
-    for path, figure in figures.items():
-        with atomic_write(path) as scratch, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")  # names in other scripts
-            figure.savefig(scratch, dpi=110)
-    return list(figures)
+    """Draw the fit and the course of training from the folder alone, and return their paths.
+
+    A figure that fails, for any reason, gives a notice and is left out.
+    """
+    drawn = []
+    for name, draw in FIGURES.items():
+        try:
+            figure = draw(run)
+            with atomic_write(run.folder / name) as scratch, warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Glyph .* missing")  # names in other scripts
+                figure.savefig(scratch, dpi=110)
+            drawn.append(run.folder / name)
+        except Exception as error:
+            cause = error if isinstance(error, InputError | SolverError) else quoted(error, 200)
+            notify(f"{name} was not drawn: {cause}")
+    return drawn
 
 
 def _fit(run: Run) -> Figure:
+    with layout.reading(run.folder / layout.CONFIG):
+        task, compiled = TASKS[run.config["objective"]["kind"]], run.config["train"]["compile"]
     flow = saved_flow(run).flow()
     flow.solver = dataclasses.replace(flow.solver, rtol=_TOLERANCE, atol=_TOLERANCE)
-    flow.compiled = run.config["train"]["compile"] is True and builds_quickly(flow, [Job("jets")])
-    return TASKS[run.config["objective"]["kind"]].figure(run, flow)
+    flow.compiled = compiled is True and builds_quickly(flow, [Job("jets")])
+    return task.figure(run, flow)
+
+
+def _training(run: Run) -> Figure:
+    if run.history.empty:
+        raise layout.unusable(run.folder / layout.LOG)
+    figure = Figure((6, 4), layout="constrained")
+    training_curves(run, ax=figure.subplots())
+    return figure
+
+
+FIGURES = {layout.DENSITY_FIGURE: _fit, layout.TRAINING_FIGURE: _training}

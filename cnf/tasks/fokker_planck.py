@@ -24,7 +24,7 @@ from cnf.problems.catalog import DoubleWell, OrnsteinUhlenbeck
 from cnf.problems.densities import Estimate, kl_divergence
 from cnf.runs import format as layout
 from cnf.runs.builder import converged_solver
-from cnf.runs.run import Run
+from cnf.runs.run import Run, saved_arrays
 from cnf.tasks import convergence
 from cnf.tasks.equation import EquationTask, TrialCall, with_error
 from cnf.training.base import Trainer
@@ -131,9 +131,8 @@ class FokkerPlanckTask(EquationTask[FokkerPlanck]):
     def figure(cls, run: Run, flow: CNF) -> Figure:
         shares = (1,) if run.config["objective"]["stationary"] else convergence.SHARES_SHOWN
         particles = None
-        if (path := run.folder / layout.DATA).exists():
-            with layout.reading(path):
-                particles = safetensors.numpy.load(path.read_bytes()).get("particles")
+        if (run.folder / layout.DATA).exists():
+            particles = saved_arrays(run).get("particles")
         if len(flow.blocks) > _FEW_BLOCKS:
             flow.compiled = builds_quickly(flow, [Job("log_prob")])
             _coarsen(flow)

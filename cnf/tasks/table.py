@@ -8,13 +8,14 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
-import safetensors.numpy
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from cnf.config.limits import require_room_for_table
+from cnf.config.model import RunBaseConfig
 from cnf.config.root import Config, Defaults, resolve
+from cnf.data.columns import Columns
 from cnf.errors import InputError, listing, notify, quoted
 from cnf.flow.model import CNF
 from cnf.flow.transforms import ColumnTransform
@@ -24,7 +25,8 @@ from cnf.objectives.likelihood import Likelihood
 from cnf.objectives.minibatches import Rows
 from cnf.plots import overview
 from cnf.runs import format as layout
-from cnf.runs.run import Run, evaluator_of, saved_flow
+from cnf.runs.builder import read_base_run
+from cnf.runs.run import Run, evaluator_of, saved_arrays, saved_flow
 from cnf.tasks.base import Task
 from cnf.tasks.dataset import Dataset, load_dataset
 
@@ -49,8 +51,12 @@ class TableTask(Task):
 
     def __init__(self, config: Config) -> None:
         assert config.data is not None
-        bounds = config.model.transform.bounds
-        self._dataset = dataset = load_dataset(config.data, bounds, config.seed)
+        base, bounds = config.model.base, config.model.transform.bounds
+        earlier = read_base_run(base, "cpu") if isinstance(base, RunBaseConfig) else None
+        like = None if earlier is None else earlier.manifest.columns
+        self._dataset = dataset = load_dataset(config.data, bounds, config.seed, like)
+        if earlier is not None:
+            config = _with_transform_of(earlier.manifest.model, config, dataset.columns)
         self.columns, self.dtype = dataset.columns, _stored_dtype(config, dataset)
         rows, dim = len(dataset.training), len(self.columns.names)
         if config.model.dim not in (None, dim):
@@ -60,13 +66,7 @@ class TableTask(Task):
             )
         self.config = config = self.resolve(config, rows, dim)
         require_room_for_table(config, self.columns, rows)
-        options = layout.Architecture.of(config.model, dim).transform_options(self.columns)
-        try:
-            self.transform = ColumnTransform.fit(
-                torch.from_numpy(dataset.points[dataset.training]), **options
-            )
-        except ValueError as error:
-            raise InputError(f"In model.transform: {error}") from None
+        self.transform = self._fitted_transform() if earlier is None else earlier.weights.transform
         validation = dataset.validation if len(dataset.validation) else dataset.training
         self.objective = type(self).objective_class(
             self._in_flow_space(dataset.training),
@@ -126,7 +126,8 @@ class TableTask(Task):
         return digest.hexdigest()
 
     def prepare(self, flow: CNF) -> None:
-        if self.transform.warped:  # The flow is then the best Gaussian, and can only improve.
+        # The flow is then the best Gaussian, or the earlier run, and can only improve.
+        if self.transform.warped or isinstance(self.config.model.base, RunBaseConfig):
             self.start_at_rest(flow)
 
     def report(self, run: Run) -> dict[str, Any]:
@@ -148,9 +149,8 @@ class TableTask(Task):
     @classmethod
     def figure(cls, run: Run, flow: CNF) -> Figure:
         weight = next(flow.parameters())
-        with layout.reading(run.folder / layout.DATA) as path:
-            record = safetensors.numpy.load(path.read_bytes())
-            data, context = record["points"], record.get("context")
+        record = saved_arrays(run)
+        data, context = record["points"], record.get("context")
         generator = torch.Generator(weight.device).manual_seed(0)
         if context is None:
             samples = flow.sample(len(data), generator=generator)
@@ -160,6 +160,14 @@ class TableTask(Task):
         typical = np.square(context - np.median(context, 0)).sum(1).argmin()
         caption = "given " + saved_flow(run).manifest.columns.describe_context(context[typical])
         return overview.fit(flow, data, samples.cpu().numpy(), run.columns, given[typical], caption)
+
+    def _fitted_transform(self) -> ColumnTransform:
+        shape = layout.Architecture.of(self.config.model, len(self.columns.names))
+        points = torch.from_numpy(self._dataset.points[self._dataset.training])
+        try:
+            return ColumnTransform.fit(points, **shape.transform_options(self.columns))
+        except ValueError as error:
+            raise InputError(f"In model.transform: {error}") from None
 
     def _in_flow_space(self, rows: np.ndarray, points: np.ndarray | None = None) -> Rows:
         """Return rows in the flow's space. The transform is undone in float64, to lose no digit."""
@@ -197,9 +205,9 @@ class LikelihoodTask(TableTask):
         # A high rate regularises. Without decay to match, it makes the field stiff and slow.
         rate, decay = min(max(0.75 * scarcity, 0.01), 0.04), max(3.5 * scarcity, 0.08)
         train = {"optimizer": "soap", "steps": steps, "learning_rate": rate, "weight_decay": decay}
-        # Rows that are not whitened can have thin directions, which noise would drown.
-        whitened = config.model.transform.kind != "standardize"
-        noise = _rounded(min(3 * scarcity, 0.6)) if whitened else 0.0
+        # Noise would drown the thin directions of unwhitened rows, and an earlier run's detail.
+        sharp = config.model.transform.kind == "standardize" or config.model.base.kind == "run"
+        noise = 0.0 if sharp else _rounded(min(3 * scarcity, 0.6))
         return {"train": train, "objective": {"noise": noise}}
 
 
@@ -211,6 +219,20 @@ class FlowMatchingTask(TableTask):
     def defaults(cls, config: Config, scarcity: float, steps: float) -> Defaults:
         train = {"optimizer": "adam", "learning_rate": 0.01, "weight_decay": scarcity}
         return {"train": train | {"steps": steps * _MATCHING_STEPS_A_SOLVE}}
+
+
+def _with_transform_of(earlier: layout.Architecture, config: Config, columns: Columns) -> Config:
+    """Return the config with the transform of the run that is its base."""
+    kind = "warp" if earlier.warp else "whiten" if earlier.whiten else "standardize"
+    if config.model.transform.kind not in (None, kind):
+        notify(f"The run keeps the transform of its base run, so model.transform.kind is {kind}.")
+    bounded = {
+        column.name: [column.lower, column.upper]
+        for column in columns.modelled
+        if (column.lower, column.upper) != (None, None)
+    }
+    transform = config.model.transform.replace(kind=kind, positive=[], bounded=bounded)
+    return config.replace(model=config.model.replace(transform=transform))
 
 
 def _stored_dtype(config: Config, dataset: Dataset) -> str:

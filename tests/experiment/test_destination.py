@@ -36,7 +36,7 @@ def test_a_run_is_replaced_only_on_request_and_the_users_files_stay():
     publish("out", "old")
     Path("out/notes.txt").write_text("mine")
     Path("out/density.png").write_text("stale")
-    with pytest.raises(InputError, match="--overwrite"):
+    with pytest.raises(InputError, match="overwrite=True"):
         publish("out", "new")
     publish("out", "new", overwrite=True)
     assert set(snapshot()) == {"out", "out/notes.txt", "out/run.json", "out/weights.safetensors"}
@@ -48,7 +48,7 @@ def test_what_is_not_a_run_is_never_touched(out):
     Path("other").mkdir()
     Path("other/run.json").write_text('{"kind": "marathon"}')
     before = snapshot()
-    with pytest.raises(InputError, match="--out"):
+    with pytest.raises(InputError, match="`out`"):
         publish(out, "new", overwrite=True)
     assert snapshot() == before
 
@@ -77,7 +77,7 @@ def test_a_file_system_without_locks_takes_a_run(monkeypatch, code):
 
 def test_only_a_lock_that_can_outlive_its_process_is_offered_for_deleting():
     with Destination("out", "toy", overwrite=False):
-        with pytest.raises(InputError, match=r"choose another --out\.$"):
+        with pytest.raises(InputError, match=r"choose another `out`\.$"):
             publish("out", "new")
         Path("out", LOCK).write_text("1234")
         with pytest.raises(InputError, match=r"If it was killed, delete .*training\.lock"):

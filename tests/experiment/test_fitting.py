@@ -154,5 +154,5 @@ def test_an_early_stop_still_brings_the_objective_to_its_end():
 
 def test_a_folder_of_checkpoints_alone_is_told_to_resume():
     Path("killed/checkpoints").mkdir(parents=True)
-    with pytest.raises(InputError, match=r"has not finished.*--resume"):
+    with pytest.raises(InputError, match=r"has not finished.*resume=True"):
         cnf.load("killed")

@@ -63,7 +63,7 @@ def ctrl_c():
 
 
 def interrupt(config, out, step, **options):
-    with in_step(step, ctrl_c), pytest.raises(KeyboardInterrupt, match="--resume goes on from"):
+    with in_step(step, ctrl_c), pytest.raises(KeyboardInterrupt, match="resume=True goes on"):
         cnf.train(config, out, **options)
 
 
@@ -130,7 +130,7 @@ def test_sigterm_saves_first_and_then_does_what_it_would_have(quick, capsys):
 
     with in_step(5, terminate), pytest.raises(SystemExit, match="143"):
         cnf.train(quick(), "out")
-    assert "--resume goes on from step 5" in capsys.readouterr().err
+    assert "resume=True goes on from step 5" in capsys.readouterr().err
     heard = []
     signal.signal(signal.SIGTERM, lambda *_: heard.append(cnf.Run.open("out").metrics["steps"]))
     with in_step(3, terminate), pytest.raises(KeyboardInterrupt):
@@ -276,7 +276,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(quick, capsys, damage)
     assert re.fullmatch("resuming from step [67]\n", capsys.readouterr().out)
     cnf.train(config, "alone")
     assert_same_runs("out", "alone")
-    with pytest.raises(InputError, match=r"Every checkpoint .* is damaged.*--overwrite"):
+    with pytest.raises(InputError, match=r"Every checkpoint .* is damaged.*overwrite=True"):
         cnf.train(config, "lost", resume=True)
 
 
@@ -296,7 +296,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_training_goes_on(quick, caps
         cnf.train(config, "out")
     assert [str(each.message)[-7:] for each in notices] == ["step 4."] * 2
     assert len(os.listdir("out/checkpoints")) == 2
-    with pytest.raises(InputError, match=r"unfinished training.*--resume"):
+    with pytest.raises(InputError, match=r"unfinished training.*resume=True"):
         cnf.train(config, "out")
     cnf.train(config, "out", resume=True)
     assert capsys.readouterr().out == "resuming from step 4\n"

@@ -98,9 +98,7 @@ def test_a_newer_format_is_refused_whatever_else_it_holds(saved):
         cnf.load(saved)
 
 
-@pytest.mark.parametrize(
-    "name", ["run.json", "weights.safetensors", "config.yaml", "metrics.json", "log.csv"]
-)
+@pytest.mark.parametrize("name", ["run.json", "weights.safetensors"])
 def test_a_damaged_or_missing_file_is_named(saved, name):
     (saved / name).write_bytes(b"")
     with pytest.raises(InputError, match=f"{name} is damaged"):
@@ -112,7 +110,7 @@ def test_a_damaged_or_missing_file_is_named(saved, name):
 
 def test_opening_a_run_executes_nothing_from_it(saved):
     (saved / "config.yaml").write_text("seed: !!python/object/apply:os.mkdir [executed]")
-    with pytest.raises(InputError, match=r"config\.yaml is damaged"):
+    with pytest.warns(Notice, match=r"config\.yaml is damaged"):
         cnf.Run.open(saved)
     assert not Path("executed").exists()
 
