@@ -78,10 +78,11 @@ def _table_command(
 
         def run(**arguments: Any) -> None:
             with _plain_failures():
-                from cnf.data.table import TableFormat
+                from cnf.data.table import TableFormat, format_set_by
 
                 form = TableFormat(**{each.name: arguments.pop(each.name) for each in options})
-                print(command(**arguments, form=form))
+                with format_set_by("flags"):
+                    print(command(**arguments, form=form))
 
         own = [each for each in signature(command).parameters.values() if each.name != "form"]
         run.__signature__ = Signature([*own, *options])  # type: ignore[attr-defined]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from cnf.calculus.memory import keep_freed_memory
-from cnf.data.cells import find_label, pick
+from cnf.data.cells import pick
 from cnf.data.reading import read_table
 from cnf.data.selection import without_missing
 from cnf.data.table import Table, TableFormat
@@ -107,9 +107,7 @@ def sample(
         write_table(out, [], run.columns, (list(part.T) for part in samples), overwrite=overwrite)
     else:
         columns = saved_flow(run).manifest.columns
-        names, given = columns.names_in(table), columns.positions(table, run.context_columns)
-        replaced = {index for name in run.columns for index in find_label(name, names)}
-        kept = [index for index in range(len(names)) if index in given or index not in replaced]
+        kept, given = columns.beside_samples(table), columns.positions(table, run.context_columns)
         numeric = [at for at, c in zip(given, columns.context, strict=True) if c.kind == "number"]
         parts = _beside_context(samples, n, table, PassedColumns(table, kept, numeric, out))
         headings = [_headings(run, table)[index] for index in kept]

@@ -140,6 +140,12 @@ class Columns(BaseModel):
         """Return where the run's columns of these names are in a table."""
         return [self._locate(table, name) for name in names]
 
+    def beside_samples(self, table: Table) -> list[int]:
+        """Return the positions of a table of contexts' columns, but for those that are drawn."""
+        names, given = self.names_in(table), self.positions(table, self.context_names)
+        drawn = {index for name in self.names for index in find_label(name, names)}
+        return [index for index in range(len(names)) if index in given or index not in drawn]
+
     def describe_context(self, encoded: np.ndarray) -> str:
         """Describe one encoded row of context in the table's own names and units."""
         parts = np.split(encoded, np.cumsum([column.width for column in self.context])[:-1])

@@ -17,7 +17,7 @@ from cnf.data.table import (
     Table,
     TableFormat,
     separator_named,
-    setting,
+    to_set,
 )
 from cnf.errors import InputError, counted, listing, notify, quoted
 
@@ -194,8 +194,8 @@ class Layout:
         if found is None and len((first := body[0]).cells) != self.width:
             raise InputError(
                 f"{name}, {unit} {first.line} has {counted(len(first.cells), 'field')} but the "
-                f"rows below have {self.width}; give each column one name, or skip a title with "
-                f"{setting('skip_lines')}."
+                f"rows below have {self.width}; give each column one name, or "
+                f"{to_set('skip_lines', 'to skip a title', 'delete the title')}."
             )
 
     def rows(self) -> Iterator[Record]:
@@ -258,7 +258,7 @@ class Layout:
         if values != list(range(len(values))):
             raise InputError(
                 f"{self._name}, {self._unit} {records[0].line}: {listing(values)} could be column "
-                "names or a row; set data.header in a config, or pass --header or --no-header."
+                f"names or a row; {to_set('header', 'to say which')}."
             )
         return True
 
@@ -319,7 +319,7 @@ def _store_rows(
         if length < needed or last_filled > needed:
             raise InputError(
                 f"{name}, line {line} has {counted(length, 'field')} where the table has "
-                f"{needed}; mend or delete that line, or set {setting('separator')}."
+                f"{needed}; mend or delete that line, or {to_set('separator', 'to the right one')}."
             )
     return lines, columns, slice(min({start, *filled}), needed)
 
@@ -338,7 +338,7 @@ def _refuse_pairs(table: Table) -> None:
     if not table.has_header and all(re.fullmatch(r"-?\d+,\d+", row) for row in rows()):
         raise InputError(
             f"{table.source}, {table.row_name(0)}: {quoted(next(rows()))} could be two numbers "
-            f"or one with a decimal comma; set {setting('separator')}, to comma or semicolon."
+            f"or one with a decimal comma; {to_set('separator', 'to comma or semicolon')}."
         )
 
 

@@ -27,6 +27,7 @@ from cnf.data.table import (
     Table,
     TableFormat,
     setting,
+    to_set,
 )
 from cnf.errors import InputError, import_extra, listing, notify, quoted, suggestion
 
@@ -38,7 +39,6 @@ _UNREAD_FORMATS = {
     b"\x80\x05\x95": "a pickle",
 }
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
-_WITHOUT_VIEW = {"string_view": "large_string", "binary_view": "large_binary"}  # pandas has none
 _SMALLER = "use fewer of its rows or columns"
 
 
@@ -168,9 +168,24 @@ def _as_series(values: Any) -> pd.Series:
 
     if pa.types.is_dictionary(values.type):
         return values.to_pandas()
-    if plain := _WITHOUT_VIEW.get(str(values.type)):
-        values = values.cast(plain)
+    if "_view" in str(values.type):  # which pandas lacks, and Arrow cannot always cast
+        values = pa.array(values.to_pylist(), _without_views(values.type))
     return pd.Series(pd.arrays.ArrowExtensionArray(values))
+
+
+def _without_views(kind: Any) -> Any:
+    """Return the Arrow type that holds the same values without a view at any depth."""
+    import pyarrow as pa
+
+    if "_view" not in str(kind):
+        return kind
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_without_views(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_without_views(kind.key_type), _without_views(kind.item_type))
+    if hasattr(kind, "value_type"):
+        return pa.large_list(_without_views(kind.value_type))
+    return pa.large_binary() if str(kind) == "binary_view" else pa.large_string()
 
 
 def _read_workbook(file: IO[bytes], name: str, form: TableFormat) -> Table:
@@ -231,7 +246,7 @@ def _chosen_sheet(sheets: list[Any], name: str, wanted: str | None) -> Any:
         return numeric[0]
     raise InputError(
         f"{name} has the sheets {listing(quoted(sheet.title) for sheet in filled)}; "
-        f"set {setting('sheet')}, to one of them."
+        f"{to_set('sheet', 'to one of them')}."
     )
 
 
@@ -265,18 +280,29 @@ def _read_numpy(file: IO[bytes], name: str) -> Table:
         ((key, only),) = arrays.items()
         if only.ndim != 1 or only.dtype.names or key in ("", "arr_0"):
             return _from_array(only, name)
+    if not all(array.ndim for array in arrays.values()):
+        single = listing(quoted(key) for key, array in arrays.items() if not array.ndim)
+        raise InputError(f"{name} holds single values ({single}); save only its columns.")
     return _from_columns(arrays, name)
 
 
 def _from_columns(columns: Mapping[Any, Any], name: str) -> Table:
-    arrays = {key: _as_array(column, name) for key, column in columns.items()}
-    shapes = {array.shape for array in arrays.values()}
+    """Read a mapping from names to columns, in which a single value stands for every row."""
+    arrays = {key: _as_column(column, name) for key, column in columns.items()}
+    shapes = {array.shape for array in arrays.values()} - {()}
     if len(shapes) > 1 or any(len(shape) != 1 for shape in shapes):
         found = listing(f"{key} {array.shape}" for key, array in arrays.items())
         raise InputError(
             f"{name} holds {found}; give one array of rows, or columns of equal length."
         )
-    return _from_frame(pd.DataFrame(arrays, copy=False), name)
+    shape = shapes.pop() if shapes else (1,)
+    filled = {key: array if array.ndim else np.full(shape, array) for key, array in arrays.items()}
+    return _from_frame(pd.DataFrame(filled, copy=False), name)
+
+
+def _as_column(source: Any, name: str) -> np.ndarray | pd.Series:
+    is_arrow = hasattr(source, "num_chunks") and not hasattr(source.type, "index_type")
+    return _as_series(source) if is_arrow else _as_array(source, name)
 
 
 def _from_array(source: Any, name: str) -> Table:

@@ -22,7 +22,7 @@ _FEW_VALUES = 10
 _LARGEST_MAGNITUDE = 1e150  # squares must stay within float64
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|index|key|no|nr)\.?)|.*#|.*[a-z]I[dD]")
 _ROWS_AT_ONCE = 2**14
-_REFUSED_RESIDUAL = 1e-4  # in standard deviations
+_REFUSED_RESIDUAL, _COARSEST_STEP = 1e-4, 1e-2  # in standard deviations
 
 
 def find_roles(
@@ -225,6 +225,11 @@ def _check_spread(table: Table, index: int, values: np.ndarray) -> None:
         raise InputError(
             f"{table.source}: column {quoted(table.names[index])}, from {values.min():g} to "
             f"{values.max():g}, is too large or too small to standardise; change its unit."
+        )
+    if (step := np.spacing(np.abs(values).max())) > _COARSEST_STEP * values.std():
+        notify(
+            f"{table.source}: column {quoted(table.names[index])} varies so little for its size "
+            f"that float64 rounds it to steps of {step:.3g}; subtract a typical value from it."
         )
 
 

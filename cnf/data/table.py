@@ -6,10 +6,12 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -37,9 +39,29 @@ class TableFormat:
     missing: str = "refuse"
 
 
+_options: ContextVar[Literal["keys", "flags"] | None] = ContextVar("options", default=None)
+
+
+@contextmanager
+def format_set_by(options: Literal["keys", "flags"]) -> Iterator[None]:
+    """Have messages name a config's keys, or flags. A run's methods offer neither."""
+    before = _options.set(options)
+    try:
+        yield
+    finally:
+        _options.reset(before)
+
+
 def setting(key: str) -> str:
-    """Name a field of `TableFormat` in a message, in both places where it can be set."""
-    return f"data.{key} in a config, or --{key.replace('_', '-')}"
+    """Name a field of `TableFormat` as the caller sets it."""
+    if _options.get() != "flags":
+        return f"data.{key}"
+    return "--header or --no-header" if key == "header" else "--" + key.replace("_", "-")
+
+
+def to_set(key: str, how: str, otherwise: str = "read it into a data frame, and pass that") -> str:
+    """Return the advice to set a field of `TableFormat`, or another if the caller cannot."""
+    return f"set {setting(key)} {how}" if _options.get() else otherwise
 
 
 def separator_named(name: str) -> str:
@@ -185,7 +207,13 @@ class Table:
 
     def text(self, column: int) -> list[str]:
         """Return a column as text, with an empty string for a null."""
-        return cell_text.as_text(self.values(column))
+        try:
+            return cell_text.as_text(self.values(column))
+        except OverflowError:
+            raise InputError(
+                f"{self.source}: column {quoted(self.names[column])} has a date outside the years "
+                "1 to 9999; correct it, or save the column as text."
+            ) from None
 
     def cell(self, row: int, column: int) -> str:
         return self.take(slice(row, row + 1)).text(column)[0]
@@ -246,7 +274,7 @@ class Table:
         remedy = "correct or delete such rows" if others else "correct or delete that row"
         if cell_text.is_missing(cell):
             fault = f"the value is missing ({quoted(cell)})" if cell else "the value is missing"
-            remedy = f"fill it in, or leave such rows out by setting {setting('missing')}, to drop"
+            remedy = "fill it in, or " + to_set("missing", "to drop", "leave such rows out")
         elif cell.strip().lstrip("+-").casefold() in ("inf", "infinity"):
             fault = f"{quoted(cell)} is not finite"
         elif cell_text.is_number(cell):
@@ -257,7 +285,7 @@ class Table:
                 remedy = "if such numbers are negative, save them with a minus sign in front"
         if self._rows[row] == 0 and not others and self._lines is not None:
             if not self.has_header:
-                remedy += " (if it names the columns, set data.header or pass --header)"
+                remedy += f" (if it names the columns, {to_set('header', 'to say so')})"
             elif not any(cell_text.is_number(self.cell(row, i)) for i in range(len(self.names))):
                 remedy = "delete that row if it holds units or a second header"
         more = f" ({others:,} more in this column cannot be used either)" if others else ""
@@ -308,7 +336,7 @@ class Table:
             if row is not None:
                 raise InputError(
                     f"{part.place(row, column)}: the mark in {quoted(part.cell(row, column))} "
-                    f"could set off decimals or thousands; set {setting('decimal')}, to point or "
-                    "comma."
+                    f"could set off decimals or thousands; "
+                    f"{to_set('decimal', 'to point or comma')}."
                 )
         return "."

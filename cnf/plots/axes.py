@@ -50,6 +50,7 @@ def view_limits(values: np.ndarray) -> Limits:
     finite = values[np.isfinite(values)]
     low, high = np.quantile(finite, [0.002, 0.998]) if len(finite) else (0, 0)
     margin = 0.08 * (high - low) or 0.5
+    margin = max(margin, 64 * np.spacing(max(abs(low), abs(high))))  # room for a histogram's bins
     return float(low - margin), float(high + margin)
 
 

@@ -18,6 +18,7 @@ from torch.distributions import Distribution
 from cnf.config.loading import anchor_paths
 from cnf.data.memory import require_memory
 from cnf.data.reading import read_table
+from cnf.data.table import Table
 from cnf.errors import InputError, notify, quoted
 from cnf.flow.model import CNF
 from cnf.flow.results import Derivatives
@@ -32,8 +33,9 @@ Record = TypeVar("Record")
 class Run:
     """A trained flow with its records. `cnf.train` returns one, and `Run.open` reads one back.
 
-    A `table` is a path, a data frame, an array or a tensor. Its columns are matched by name, or by
-    position if it has no names. The methods compute in float64, in the table's own units.
+    A `table` is a path, a data frame, an array, a tensor, or a dict of columns or of one row's
+    values. Its columns are matched by name, or by position if it has no names. The methods compute
+    in float64, in the table's own units.
 
     Attributes:
         folder: Where the run is saved.
@@ -98,7 +100,7 @@ class Run:
         Args:
             table: Rows with the run's columns and context columns.
         """
-        table, columns = read_table(table), self._columns
+        table, columns = self._read(table), self._columns
         points, context = columns.points(table), columns.encode_context(table)
         tensor = TableEvaluator(self.flow, columns).tensor
         return tensor(points), None if context is None else tensor(context)
@@ -110,7 +112,7 @@ class Run:
             table: Rows with the run's columns and context columns.
             t: The flow's time; by default its end.
         """
-        return torch.cat(list(self._evaluator.stream_log_prob(read_table(table), t)))
+        return torch.cat(list(self._evaluator.stream_log_prob(self._read(table), t)))
 
     def derivatives(self, table: Any, *, t: float | None = None) -> Derivatives:
         """Return each row's log-density with its derivatives, or NaN if the solver fails.
@@ -119,7 +121,7 @@ class Run:
             table: Rows with the run's columns and context columns.
             t: The flow's time; by default its end.
         """
-        parts = self._evaluator.stream_derivatives(read_table(table), t)
+        parts = self._evaluator.stream_derivatives(self._read(table), t)
         return Derivatives(*map(torch.cat, zip(*parts, strict=True)))
 
     def evaluate(self, table: Any = None) -> dict[str, Any]:
@@ -136,7 +138,7 @@ class Run:
             if result := held_out_result(self.metrics):
                 return result
             raise InputError(f"{self.folder} has no held-out figure; give a table to evaluate.")
-        table, columns = read_table(table), self._columns
+        table, columns = self._read(table), self._columns
         parts = self._evaluator.stream_log_prob(table)
         for column, at in zip(
             columns.modelled, columns.positions(table, self.columns), strict=True
@@ -158,19 +160,40 @@ class Run:
         context: Any = None,
         generator: torch.Generator | None = None,
     ) -> pd.DataFrame:
-        """Draw new rows, as a data frame of the modelled columns.
+        """Draw new rows, as a data frame: the columns of any `context`, then the modelled ones.
 
         Args:
             n: How many; with a `context`, how many for each of its rows in turn.
             t: The flow's time; by default its end.
-            context: A table with a conditional run's context columns.
+            context: A table with a conditional run's context columns, or one row of them.
             generator: The source of randomness.
         """
-        table = None if context is None else read_table(context)
+        table = None if context is None else self._read(context)
         parts = self._evaluator.stream_samples(n, table, t, generator)
         rows = int(n) * (1 if table is None else len(table))
         require_memory(16 * rows * len(self.columns), f"{rows:,} samples", "draw fewer at a time")
-        return pd.DataFrame(torch.cat(list(parts)).cpu().numpy(), columns=self.columns)
+        drawn = pd.DataFrame(torch.cat(list(parts)).cpu().numpy(), columns=self.columns)
+        if table is None:
+            return drawn
+        given = self._context_frame(table).iloc[np.arange(rows) // n]
+        return pd.concat([given.reset_index(drop=True), drawn], axis=1)
+
+    def _context_frame(self, table: Table) -> pd.DataFrame:
+        """Return the columns that go beside samples, with numbers for a numeric context's text."""
+        columns, parts = self._columns, []
+        numeric = columns.positions(table, [c.name for c in columns.context if c.kind == "number"])
+        for index in columns.beside_samples(table):
+            values = pd.Series(table.values(index)).reset_index(drop=True)
+            if index in numeric and not pd.api.types.is_numeric_dtype(values):
+                values = pd.Series(table.numbers(index))
+            parts.append(values.rename(columns.names_in(table)[index]))
+        return pd.concat(parts, axis=1)
+
+    def _read(self, table: Any) -> Table:
+        """Read a table. A series is one row if it is indexed by names, and otherwise a column."""
+        if isinstance(table, pd.Series) and {*table.index} & {*self.columns, *self.context_columns}:
+            table = table.to_frame().T.infer_objects()
+        return read_table(table)
 
     def __repr__(self) -> str:
         given = f", context_columns={self.context_columns}" if self.context_columns else ""

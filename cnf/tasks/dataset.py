@@ -20,7 +20,7 @@ from cnf.data.selection import (
     select_columns,
     without_missing,
 )
-from cnf.data.table import Table
+from cnf.data.table import Table, format_set_by
 from cnf.data.toys import TOYS
 from cnf.errors import InputError, counted, listing, notify, quoted
 
@@ -97,6 +97,7 @@ class Dataset:
             return -(white**2).sum(0) / 2 - log_volume
 
 
+@format_set_by("keys")
 def load_dataset(
     data: DataConfig, bounds: dict[str, Bounds], seed: int, like: Columns | None = None
 ) -> Dataset:

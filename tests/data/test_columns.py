@@ -87,7 +87,7 @@ def test_an_unseen_category_is_refused_with_the_nearest(frame):
         ({"site": lambda f: "no. " + f.id}, {}, "too many different texts"),
         ({"c": lambda f: "no. " + f.id}, {}, "'c': 'no. 000' is text.*identifies the rows"),
         ({"a": 3.0, "c": "x", "d": np.nan}, {}, "'a' is 3 .* Nor can 'c', 'd' be modelled"),
-        ({"a": lambda f: f.a.mask(f.index == 7)}, {}, "row 8, column 'a'.*data.missing"),
+        ({"a": lambda f: f.a.mask(f.index == 7)}, {}, "row 8, column 'a'.*is missing"),
     ],
 )
 def test_columns_without_a_density_are_refused_by_name(frame, change, options, message):
@@ -105,6 +105,7 @@ def test_two_modelled_columns_cannot_share_a_name(frame):
     [
         ({}, {"drop": []}, "'id' numbers the rows"),
         ({"userId": np.arange(60) ** 2}, {}, "'userId' numbers the rows"),
+        ({"a": 1.7e18 + 256 * (np.arange(60) % 5)}, {}, "float64 rounds it to steps of 256"),
         ({"site": ["north", "North"] * 30}, {}, "'North', 'north' as separate"),
         ({"a": lambda f: [*f.a[:-1], f.a[:-1].sum()]}, {"drop": ["id", "b"]}, "row 60 is the sum"),
     ],

@@ -12,7 +12,7 @@ import pytest
 from pyarrow import parquet
 
 from cnf.data.reading import read_table
-from cnf.data.table import TableFormat
+from cnf.data.table import TableFormat, format_set_by
 from cnf.data.writing import PassedColumns, check_writable, write_table
 from cnf.errors import InputError, Notice
 
@@ -68,7 +68,10 @@ def test_an_error_in_a_sheet_is_named_and_not_taken_for_a_missing_value():
 def test_a_choice_of_sheets_is_the_users_unless_only_one_has_numbers():
     with pytest.warns(Notice, match="read sheet 'data'"):
         assert read_table(workbook(notes=[["Read me"]], data=ROWS)).names == ROWS[0]
-    with pytest.raises(InputError, match=r"sheets 'May', 'June'; set data\.sheet"):
+    with (
+        pytest.raises(InputError, match=r"sheets 'May', 'June'; set data\.sheet"),
+        format_set_by("keys"),
+    ):
         read_table(workbook(May=ROWS, June=[["y"], [5]]))
     for sheet in ("june", "2"):
         assert read_table("in.xlsx", TableFormat(sheet=sheet)).names == ["y"]
@@ -187,3 +190,29 @@ def test_a_parquet_file_that_is_no_table_says_why(given, fault):
     parquet.write_table(given, "in.parquet")
     with pytest.raises(InputError, match=fault):
         read_table("in.parquet")
+
+
+@pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 27, reason="Parquet may lack list views")
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (lambda: pa.list_view(pa.int64()), [1, 2]),
+        (lambda: pa.large_list_view(pa.string_view()), ["a"]),
+        (lambda: pa.list_(pa.string_view()), ["a"]),
+        (lambda: pa.struct([("page_view", pa.string_view())]), {"page_view": "a"}),
+        (lambda: pa.map_(pa.string(), pa.string_view()), [("a", "b")]),
+    ],
+)
+def test_arrows_views_are_read_at_any_depth(tmp_path, kind, value):
+    given = pa.table({"x": [0.5, 1.5, 2.5], "tags": pa.array([value, None, value], kind())})
+    parquet.write_table(given, "in.parquet")
+    for table in (read_table("in.parquet"), read_table(given)):
+        assert table.take(np.array([0, 2])).text(1) == [str(value)] * 2
+    out = copied("in.parquet", tmp_path / "out.parquet")
+    assert parquet.read_table(out).to_pydict() == given.to_pydict()
+
+
+def test_a_date_that_python_cannot_hold_is_named():
+    parquet.write_table(pa.table({"until": pa.array([2**31 - 1], pa.date32())}), "in.parquet")
+    with pytest.raises(InputError, match="'until' has a date outside the years 1 to 9999"):
+        read_table("in.parquet").text(0)

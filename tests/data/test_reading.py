@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from cnf.data import files
 from cnf.data.layout import parse_delimited
 from cnf.data.reading import read_table
-from cnf.data.table import BLOCK_ROWS, TableFormat
+from cnf.data.table import BLOCK_ROWS, TableFormat, format_set_by
 from cnf.errors import InputError, Notice
 
 CLEAN = "id,größe,mass\n007,1.75,1070.5\n008,-1.5,55.25\n009,2,82\n"
@@ -182,7 +182,7 @@ def test_columns_numbered_by_pandas_are_not_a_row(read):
 def test_an_ambiguous_table_is_refused_until_an_option_settles_it(
     read, content, message, form, expected
 ):
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=message), format_set_by("flags"):
         numbers(read(content))
     assert numbers(read(content, **form)) == expected
 

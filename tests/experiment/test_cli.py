@@ -164,7 +164,9 @@ def test_samples_follow_their_context_across_parts(cli, saved, suffix):
     expected = cnf.Run.open(saved).sample(700, context="given.csv", generator=generator)
     assert written.id.tolist() == ["007"] * 700 + ["'=1+1" if suffix == "csv" else "=1+1"] * 700
     assert written.dose.tolist() == [10] * 700 + [20.5] * 700
-    assert np.allclose(written[["level", "share"]], expected, rtol=1e-14)
+    assert list(written) == list(expected) == ["id", "site", "dose", "level", "share"]
+    assert np.allclose(written.iloc[:, 2:], expected.iloc[:, 2:], rtol=1e-14)
+    assert expected.id.tolist() == ["007"] * 700 + ["=1+1"] * 700
 
 
 def test_a_long_table_keeps_each_result_beside_its_row(cli, saved):

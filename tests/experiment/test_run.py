@@ -136,3 +136,34 @@ def test_a_manifest_never_takes_a_configs_default(saved, key):
     (saved / "run.json").write_text(json.dumps(manifest))
     with pytest.raises(InputError, match=r"run\.json is damaged"):
         cnf.load(saved)
+
+
+ONE_CONTEXT = {"site": "north", "dose": 12.5}
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        ONE_CONTEXT,
+        pd.Series(ONE_CONTEXT),
+        {"site": np.str_("north"), "dose": torch.tensor(12.5)},
+        {"site": "north", "dose": [12.5]},
+        pd.DataFrame([ONE_CONTEXT | {"level": 0.0}], index=[7]),
+    ],
+)
+def test_samples_come_beside_their_context_in_any_form(saved, context):
+    run = cnf.Run.open(saved)
+    drawn, expected = (
+        run.sample(3, context=given, generator=torch.Generator().manual_seed(0))
+        for given in (context, pd.DataFrame([ONE_CONTEXT]))
+    )
+    pd.testing.assert_frame_equal(drawn, expected)
+    assert list(drawn) == ["site", "dose", "level", "share"]
+    assert drawn[["site", "dose"]].to_dict("records") == [ONE_CONTEXT] * 3
+    assert run.log_prob(drawn).isfinite().all()
+
+
+def test_one_row_and_single_values_are_tables_too(saved):
+    run, row = cnf.Run.open(saved), RECORDED.iloc[2]
+    for table in (row, dict(row), dict(row) | {"level": [row.level] * 2}):
+        assert np.allclose(run.log_prob(table), row.log_prob, rtol=0, atol=1e-4)

@@ -69,7 +69,7 @@ def test_a_conditional_run_learns_from_both_kinds_of_context(quick):
     )
     assert (run.columns, run.context_columns) == (["level"], ["dose", "site"])
     given = pd.DataFrame({"site": ["north", "north", "south"], "dose": [120, 180, 180]})
-    means = run.sample(300, context=given).to_numpy().reshape(3, 300).mean(1)
+    means = run.sample(300, context=given).level.to_numpy().reshape(3, 300).mean(1)
     assert means == pytest.approx([1.2, 1.8, -1.8], abs=0.1)
 
 

@@ -243,3 +243,10 @@ def test_a_density_that_cannot_be_drawn_does_not_cost_the_run(tmp_path, monkeypa
     monkeypatch.setattr(cnf.CNF, "sample", fail)
     with pytest.warns(Notice, match="was not drawn"):
         assert [path.name for path in draw_figures(run)] == ["training.png"]
+
+
+@pytest.mark.parametrize("steps", [1, 3, 40])
+def test_values_a_few_steps_of_float64_apart_have_a_histogram(steps):
+    times = 1.7e18 + 256 * (np.arange(2000) % steps)
+    heights, edges, _ = cnf.plots.pairs(times, ax=Figure().subplots())[0, 0].get_data()
+    assert (heights * np.diff(edges)).sum() == pytest.approx(1)
