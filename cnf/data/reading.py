@@ -168,8 +168,8 @@ def _as_series(values: Any) -> pd.Series:
 
     if pa.types.is_dictionary(values.type):
         return values.to_pandas()
-    if "_view" in str(values.type):  # which pandas lacks, and Arrow cannot always cast
-        values = pa.array(values.to_pylist(), _without_views(values.type))
+    if (plain := _without_views(values.type)) != values.type:
+        values = pa.array(values.to_pylist(), plain)  # pandas lacks views, and not all can be cast
     return pd.Series(pd.arrays.ArrowExtensionArray(values))
 
 
@@ -177,8 +177,10 @@ def _without_views(kind: Any) -> Any:
     """Return the Arrow type that holds the same values without a view at any depth."""
     import pyarrow as pa
 
-    if "_view" not in str(kind):
+    stored = getattr(kind, "storage_type", kind)  # of an extension, such as JSON
+    if "_view" not in str(stored):
         return kind
+    kind = stored
     if pa.types.is_struct(kind):
         return pa.struct([field.with_type(_without_views(field.type)) for field in kind])
     if pa.types.is_map(kind):

@@ -1,6 +1,7 @@
 """Tables: the options for reading one, the storage of its columns, and their conversion."""
 
 import copy
+import re
 import tempfile
 from array import array
 from bisect import bisect_left, bisect_right
@@ -215,6 +216,12 @@ class Table:
                 "1 to 9999; correct it, or save the column as text."
             ) from None
 
+    def check_dates(self, column: int) -> None:
+        """Refuse a typed column with a date or a duration that Python cannot hold."""
+        if re.search("date|time|duration", str(self._dtype(column))):
+            for part in self.parts():
+                part.text(column)
+
     def cell(self, row: int, column: int) -> str:
         return self.take(slice(row, row + 1)).text(column)[0]
 
@@ -313,6 +320,8 @@ class Table:
         values = self.values(column)
         if isinstance(values, list):
             return values
+        if not (pd.api.types.is_string_dtype(values.dtype) or values.dtype == "category"):
+            return [""] * len(values)
         return [value if isinstance(value, str) else "" for value in values]
 
     def _decimal_of(self, column: int) -> str:

@@ -113,6 +113,9 @@ class PassedColumns:
     ) -> None:
         self._columns, self._numeric = list(columns), numeric
         self._exact: dict[int, str | None] = {}
+        if path.suffix.lower() != ".parquet":
+            for column in self._columns:
+                table.check_dates(column)
         if path.suffix.lower() in _TYPED_FORMATS:
             first = table.take(slice(1))
             text = [column for column in self._columns if isinstance(first.values(column), list)]

@@ -212,7 +212,26 @@ def test_arrows_views_are_read_at_any_depth(tmp_path, kind, value):
     assert parquet.read_table(out).to_pydict() == given.to_pydict()
 
 
-def test_a_date_that_python_cannot_hold_is_named():
-    parquet.write_table(pa.table({"until": pa.array([2**31 - 1], pa.date32())}), "in.parquet")
-    with pytest.raises(InputError, match="'until' has a date outside the years 1 to 9999"):
-        read_table("in.parquet").text(0)
+@pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 27, reason="Parquet may lack such JSON")
+def test_an_extension_that_is_stored_as_views_is_text(tmp_path):
+    tags = pa.array(["{}", "[1]"], pa.json_(pa.string_view()))
+    parquet.write_table(pa.table({"x": [1, 2], "tags": tags}), "in.parquet")
+    assert copied("in.parquet", tmp_path / "out.csv").read_text() == "x,tags\n1,{}\n2,[1]\n"
+
+
+@pytest.mark.parametrize(
+    "until",
+    [
+        pa.array([0, 2**31 - 1], pa.date32()),  # a database's infinity
+        pa.array([0, 2**62], pa.timestamp("us")),
+        pa.array([0, 10**17], pa.duration("s")),
+        pa.array([[], [2**31 - 1]], pa.list_(pa.date32())),
+    ],
+)
+def test_a_date_that_python_cannot_hold_passes_to_parquet_and_is_named_elsewhere(tmp_path, until):
+    parquet.write_table(given := pa.table({"x": ["0,5", "2"], "until": until}), "in.parquet")
+    assert read_table("in.parquet").numbers(0).tolist() == [0.5, 2]
+    assert parquet.read_table(copied("in.parquet", tmp_path / "out.parquet")).equals(given)
+    for name in ("out.csv", "out.xlsx"):
+        with pytest.raises(InputError, match="'until' has a date outside the years 1 to 9999"):
+            copied("in.parquet", tmp_path / name)
