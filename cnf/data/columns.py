@@ -121,6 +121,12 @@ class Columns(BaseModel):
         """Return (rows, context_dim) in float64, or None for a run without context."""
         return self._encoded(table, self.positions(table, self.context_names))
 
+    def context_as_written(self, table: Table) -> np.ndarray | None:
+        """Return `encode_context` without standardising the numbers."""
+        plain = {"mean": 0.0, "scale": 1.0}
+        context = [c.model_copy(update=plain) if c.kind == "number" else c for c in self.context]
+        return self.model_copy(update={"context": context}).encode_context(table)
+
     def check(self, table: Table) -> None:
         """Refuse a table with an unusable cell, before time is spent on the rows above it."""
         for position in self.positions(table, self.numeric_names):

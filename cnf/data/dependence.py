@@ -1,6 +1,6 @@
-"""Linear dependence among columns, at the precision with which their values were written."""
+"""Dependence among columns or their logarithms, at the precision that their values have."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from functools import cache
 from typing import Any, NamedTuple
@@ -23,10 +23,34 @@ class Dependence(NamedTuple):
     on: list[int]
     residual: float
     """The root mean square of what the combination leaves, in the column's standard deviations."""
+    logarithmic: bool = False
+    """Whether the combination is of logarithms."""
+
+    @property
+    def relation(self) -> str:
+        return "a product or ratio of powers" if self.logarithmic else "a linear combination"
 
 
-def dependent_columns(points: np.ndarray) -> Iterator[Dependence]:
+def nearly_dependent_columns(*blocks: np.ndarray | None) -> Iterator[Dependence]:
+    """Yield each column that is a sum, a product or a ratio of earlier ones in nearly all rows.
+
+    The blocks of columns stand side by side.
+    """
+    points = np.hstack([_sample(block, _TYPICAL_ROWS) for block in blocks if block is not None])
+    sums = list(dependent_columns(_typical_rows(points)))
+    yield from sums
+    others = np.setdiff1d(np.flatnonzero(points.min(0) >= 0), [found.column for found in sums])
+    sample = points[:, others]
+    positive = (sample == 0).mean(0) <= _TRIMMED_FRACTION  # a small product may be rounded to 0
+    sample, place = sample[:, positive], others[positive].tolist()
+    if len(place) > 1 and len(sample := sample[(sample > 0).all(1)]):
+        for found in dependent_columns(_typical_rows(sample, np.log), logarithmic=True):
+            yield found._replace(column=place[found.column], on=[place[i] for i in found.on])
+
+
+def dependent_columns(written: np.ndarray, *, logarithmic: bool = False) -> Iterator[Dependence]:
     """Yield each column that the independent ones before it determine. Constants are skipped."""
+    points = np.log(written) if logarithmic else written
     kept = np.flatnonzero(np.ptp(points, axis=0) > 0).tolist()
     rows, place = len(points), 0
     if rows <= len(kept) + 1:
@@ -35,7 +59,7 @@ def dependent_columns(points: np.ndarray) -> Iterator[Dependence]:
 
     @cache
     def rounding(column: int) -> float:
-        return rounding_error(points[:, column]) / points[:, column].std()
+        return rounding_error(written[:, column], relative=logarithmic) / points[:, column].std()
 
     while place < len(kept):
         # R's diagonal is what is left of each column once those before it have been fitted to it.
@@ -46,27 +70,30 @@ def dependent_columns(points: np.ndarray) -> Iterator[Dependence]:
             errors = np.append(slopes, 1) * [rounding(column) for column in kept[: place + 1]]
             if residual < max(_EXACT, _MARGIN * np.linalg.norm(errors)):
                 used = np.flatnonzero(np.abs(slopes) > max(residual, _EXACT))
-                yield Dependence(kept.pop(place), [kept[i] for i in used], float(residual))
+                on = [kept[i] for i in used]
+                yield Dependence(kept.pop(place), on, float(residual), logarithmic)
                 r = qr_delete(np.eye(len(r)), r, place, which="col")[1]
                 continue
         place += 1
 
 
-def typical_rows(*blocks: np.ndarray | None) -> np.ndarray:
-    """Return a sample of the blocks' rows, side by side, without the rows of most leverage.
+def _typical_rows(
+    sample: np.ndarray, scale: Callable[[np.ndarray], np.ndarray] = np.asarray
+) -> np.ndarray:
+    """Return the rows but for those of most leverage on that scale.
 
     One mistyped value would otherwise hide a relation that holds in all other rows.
     """
-    sample = np.hstack([_sample(block, _TYPICAL_ROWS) for block in blocks if block is not None])
     if len(sample) <= sample.shape[1] + _FEWEST_SPARE_ROWS:
         return sample
-    varying = sample[:, np.ptp(sample, axis=0) > 0]
+    scaled = scale(sample)
+    varying = scaled[:, np.ptp(scaled, axis=0) > 0]
     axes, spreads, _ = np.linalg.svd((varying - varying.mean(0)) / varying.std(0), False)
     leverage = np.square(axes[:, spreads > _EXACT * np.sqrt(len(sample))]).sum(1)
     return sample[np.argsort(leverage)[: int((1 - _TRIMMED_FRACTION) * len(sample))]]
 
 
-def rounding_error(values: np.ndarray) -> float:
+def rounding_error(values: np.ndarray, *, relative: bool = False) -> float:
     """Return the root mean square error of values cut to their decimals, digits or float32."""
     sample = np.abs(_sample(values[values != 0], _ROWS_FOR_DIGITS))
     written = [Decimal(f"{value:.15g}").normalize().as_tuple() for value in sample]
@@ -77,7 +104,7 @@ def rounding_error(values: np.ndarray) -> float:
     single = sample.clip(max=np.finfo(np.float32).max / 2).astype(np.float32)
     if (np.abs(single - sample) <= np.maximum(steps, 10.0**last)).all():
         steps = np.maximum(steps, 2 * np.spacing(single))  # its arithmetic rounds more than once
-    return float(np.sqrt(np.square(steps).mean() / 12))
+    return float(np.sqrt(np.square(steps / sample if relative else steps).mean() / 12))
 
 
 def _triangular_factor(points: np.ndarray, columns: list[int]) -> np.ndarray:

@@ -5,6 +5,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
@@ -168,11 +169,17 @@ class Layout:
         if not head:
             raise InputError(f"{name} is empty; check the export that wrote it.")
         self.width = _usual_width(head)
-        self._wordless = _numeric_columns(head, self.width) if spaced and not header else []
+        numeric = _numeric_columns(head, self.width)
+        self._is_comment = partial(
+            _is_comment,
+            width=self.width,
+            wordless=numeric if spaced and not header else [],
+            numbers_lead=0 in numeric and not header,
+        )
         comments: list[Record] = []
         body: list[Record] = []
         for record in chain(head, records):
-            (comments if _is_comment(record, self.width, self._wordless) else body).append(record)
+            (comments if self._is_comment(record) else body).append(record)
             if len(body) == SAMPLE_RECORDS:
                 break
         if not body:
@@ -202,7 +209,7 @@ class Layout:
         """Yield every row, once, and then announce what was skipped or guessed."""
         yield from self._first_rows
         for record in self._rest:
-            if _is_comment(record, self.width, self._wordless):
+            if self._is_comment(record):
                 self._skipped.append(record.line)
             else:
                 yield record
@@ -239,7 +246,8 @@ class Layout:
                 break
         if not candidates:
             return 0 if stated else None
-        return max(candidates, key=lambda index: len(set(map(label, records[index].cells)) - {""}))
+        names = {index: set(map(label, records[index].cells)) - {""} for index in candidates}
+        return max(candidates, key=lambda index: (len(names[index]), not records[index].marked))
 
     def _is_numbered(self, records: list[Record]) -> bool:
         """Recognise names such as 0, 1, 2 or 2023, 2024 above rows that are not whole numbers."""
@@ -263,19 +271,25 @@ class Layout:
         return True
 
 
-def _is_comment(record: Record, width: int, wordless: list[int]) -> bool:
+def _is_comment(record: Record, width: int, wordless: list[int], numbers_lead: bool) -> bool:
     """Tell a comment from a row or a header that begins with #N/A, #12, #ff0000 or a lone #.
 
     `wordless` lists the columns in which a row has a number, so that a word there shows a comment.
+    `numbers_lead` says that rows begin with a number, or else a code such as #12 or #N/A.
     """
     if not record.marked:
         return False
-    first = record.cells[0].strip()
+    first, *others = (cell.strip() for cell in record.cells)
     if len(record.cells) != width or first.startswith(("# ", "```")):
         return True
+    bare = first.lstrip("#")
+    has_number = any(map(is_number, [bare, *others]))  # which a header has not
+    if bare:
+        is_code = bare.isdecimal() if is_number(bare) else bare.isupper()
+        return numbers_lead and has_number and not is_code
     cells = (record.cells[index] for index in wordless if index)
     has_word = any(not (is_number(cell) or is_missing(cell)) for cell in cells)
-    return first == "#" and (has_word or not any(map(is_number, record.cells)))
+    return has_word or (first == "#" and (0 in wordless or not has_number))
 
 
 def _commented_header(

@@ -14,7 +14,7 @@ from cnf.errors import counted, listing, notify, quoted
 _LEAST_RATIO, _LEAST_RATIO_OF_RESIDUALS, _SURE_RATIO = 3, 10, 300
 _LEAST_SURPRISE = 7  # minus the logarithm of the chance that the column's own tail has such a gap
 _MOST_DIFFERENT = 5  # More values than this beyond a gap are a cluster, which a flow can learn.
-_FEWEST_OTHERS, _MOST_IN_TAIL = 10, 30
+_FEWEST_OTHERS, _FEWEST_FOR_A_TAIL, _MOST_IN_TAIL = 3, 10, 30
 _NAMED_FRACTION, _DROPPED_FRACTION, _DROPPED_FRACTION_OF_TABLE = 0.1, 0.01, 0.05
 _CELLS_NAMED = 5
 _RIDGE = 1e-10
@@ -125,7 +125,8 @@ def _start_of_outliers(
         if others < _FEWEST_OTHERS or too_many or far - near < least_gap:
             continue
         tail = np.log(distances[:others][-np.clip(others // 10, 5, _MOST_IN_TAIL) - 1 :])
-        surprising = _LEAST_SURPRISE * (tail[1:] - tail[0]).mean()
+        hill = (tail[1:] - tail[0]).mean() if others >= _FEWEST_FOR_A_TAIL else np.inf
+        surprising = _LEAST_SURPRISE * hill
         if np.log(far) - tail[-1] > np.clip(surprising, np.log(least_ratio), np.log(_SURE_RATIO)):
             return float(far)
     return np.inf

@@ -10,7 +10,7 @@ import pandas as pd
 
 from cnf.data.cells import find_label, is_accounting_negative, label
 from cnf.data.columns import CategoricalContext, Columns, ModelledColumn, NumericContext
-from cnf.data.dependence import dependent_columns, typical_rows
+from cnf.data.dependence import dependent_columns, nearly_dependent_columns
 from cnf.data.outliers import NumericColumn, rows_with_outliers
 from cnf.data.table import Table
 from cnf.errors import InputError, counted, listing, notify, quoted
@@ -278,7 +278,7 @@ def _notice_totals(table: Table, points: np.ndarray) -> None:
 
 def _refuse_dependence(source: str, names: list[str], points: np.ndarray) -> None:
     """Refuse a column that others determine to four digits or more."""
-    for column, on, residual in dependent_columns(points):
+    for column, on, residual, _ in dependent_columns(points):
         if residual < _REFUSED_RESIDUAL:
             raise InputError(
                 f"{source}: column {quoted(names[column])} is a copy or a linear combination of "
@@ -287,18 +287,17 @@ def _refuse_dependence(source: str, names: list[str], points: np.ndarray) -> Non
             )
 
 
-def report_dependence(
-    source: str, columns: Columns, points: np.ndarray, context: np.ndarray | None
-) -> None:
+def report_dependence(table: Table, columns: Columns, points: np.ndarray) -> None:
     """Give a notice of each column that others, or the context, determine in nearly all rows."""
     given = [column.name for column in columns.context for _ in range(column.width)]
     names = given + columns.names
-    for column, on, _ in dependent_columns(typical_rows(context, points)):
-        if column >= len(given):
+    for found in nearly_dependent_columns(columns.context_as_written(table), points):
+        if found.column >= len(given):
+            others = listing(dict.fromkeys(quoted(names[i]) for i in found.on))
             notify(
-                f"{source}: column {quoted(names[column])} is dependent: in all rows or nearly, it "
-                f"is a linear combination of {listing(dict.fromkeys(quoted(names[i]) for i in on))}"
-                " but for rounding, which the figures will mostly measure; list it in data.drop."
+                f"{table.source}: column {quoted(names[found.column])} is dependent: in all rows "
+                f"or nearly, it is {found.relation} of {others} but for rounding, which the "
+                "figures will mostly measure; list it in data.drop."
             )
 
 

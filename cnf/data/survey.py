@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cnf.data.cells import is_accounting_negative, is_number
-from cnf.data.dependence import dependent_columns, typical_rows
+from cnf.data.dependence import nearly_dependent_columns
 from cnf.data.dequantize import grid_width, is_discrete
 from cnf.data.outliers import find_outliers
 from cnf.data.selection import can_be_standardised, categories_of, is_identifier
@@ -114,8 +114,8 @@ def _dependent(table: Table, roles: dict[int, Role]) -> dict[int, Role]:
     order, dropped = given + modelled, dict[int, Role]()
     points = np.column_stack([table.parsed(index) for index in order])
     outlying = np.concatenate([find_outliers(values) for values in points.T])
-    for column, on, _ in dependent_columns(typical_rows(np.delete(points, outlying, 0))):
-        if column >= len(given):
-            others = listing((quoted(table.names[order[i]], 30) for i in on), 4)
-            dropped[order[column]] = "drop", f"a linear combination of {others}"
+    for found in nearly_dependent_columns(np.delete(points, outlying, 0)):
+        if found.column >= len(given):
+            others = listing((quoted(table.names[order[i]], 30) for i in found.on), 4)
+            dropped[order[found.column]] = "drop", f"{found.relation} of {others}"
     return dropped

@@ -139,7 +139,7 @@ def load_dataset(
         unseen = _of_unseen_categories(columns, context, training)
         training = np.concatenate([training, np.flatnonzero(unseen)])
         validation, test = validation[~unseen[validation]], test[~unseen[test]]
-    report_dependence(table.source, columns, recorded, context)
+    report_dependence(table.take(kept), columns, recorded)
     for name, values in zip(columns.names, recorded.T, strict=True):
         if np.ptp(values[training]) == 0:
             raise InputError(

@@ -69,3 +69,32 @@ def test_a_mistyped_value_hides_no_dependence(error):
     frame = pd.DataFrame({"a": A, "b": B, "c": A + 2 * B}).round(6)
     frame.loc[3, "c"] += error
     assert "linear combination of 'a', 'b'" in complaints(frame)
+
+
+def test_the_rounding_of_a_context_counts_too():
+    frame = pd.DataFrame({"a": A, "b": B, "c": 100 * A}).round(3)
+    assert "'c' is dependent" in complaints(frame, context="a")
+
+
+WEIGHT, HEIGHT = 70 * np.exp(0.2 * A), 1.7 * np.exp(0.1 * B)
+PRODUCTS = {
+    "a product": np.column_stack([np.exp(A), np.exp(B), np.exp(A + B)]),
+    "a ratio": np.column_stack([WEIGHT, HEIGHT, WEIGHT / HEIGHT**2]),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("decimals", [3, 6, 15])
+@pytest.mark.parametrize("context", [[], ["a"]])
+def test_a_product_or_a_ratio_is_named(name, decimals, context):
+    frame = pd.DataFrame(PRODUCTS[name], columns=list("abc")).round(decimals)
+    frame.loc[3, "c"] *= 1.5
+    said = complaints(frame, context=context)
+    assert "'c' is dependent" in said
+    assert "product or ratio of powers of 'a', 'b'" in said
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_product_with_noise_that_the_digits_resolve_has_a_density(name):
+    frame = pd.DataFrame(PRODUCTS[name], columns=list("abc"))
+    assert "dependent" not in complaints(frame.assign(c=frame.c * (1 + 1e-3 * NOISE)).round(6))

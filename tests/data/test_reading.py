@@ -115,7 +115,13 @@ def test_a_table_without_a_header_keeps_its_first_row(read):
     assert (table.names, numbers(table)) == (["x1", "x2"], [[1.5, 2], [3, 4]])
 
 
-@pytest.mark.parametrize("comment", ["# Created in 2026", "# seed 42 0.5"])
+@pytest.mark.parametrize(
+    "comment",
+    [
+        *("# Created in 2026", "# seed 42 0.5", "## Created in 2026", "#\tCreated\tin\t2026"),
+        *("#Created on 26 December", "# 2026 12 26", "#0.5 1.5 2.5 3.5"),
+    ],
+)
 @pytest.mark.parametrize("place", [0, 2, 400])
 @pytest.mark.filterwarnings("ignore:.*has no header")
 def test_a_comment_with_as_many_words_as_there_are_columns_is_skipped(read, comment, place):
@@ -124,6 +130,17 @@ def test_a_comment_with_as_many_words_as_there_are_columns_is_skipped(read, comm
     with pytest.warns(Notice, match=f"comment on line {place + 1}"):
         table = read("\n".join(lines))
     assert numbers(table) == [[0.5, 1.5, 2.5, 3.5]] * 400
+
+
+@pytest.mark.parametrize("text", ["#seed=1\nx\n0.5\n1.5\n", "#Two runs\nx y\n0.5 1\n1.5 2\n"])
+def test_a_comment_as_wide_as_the_header_below_it_is_skipped(read, text):
+    with pytest.warns(Notice, match="comment on line 1"):
+        assert numbers(read(text), ["x"]) == [[0.5], [1.5]]
+
+
+@pytest.mark.parametrize("code", ["#N/A", "#DIV/0!", "#WERT!", "#12", "####"])
+def test_a_code_among_numbers_begins_a_row(read, code):
+    assert read(f"x,y\n{code},0.5\n" + "1.5,2\n" * 9).cell(0, 0) == code
 
 
 def test_a_lone_hash_among_symbols_begins_a_row(read):

@@ -68,6 +68,12 @@ def test_a_useful_column_is_kept_at_the_cost_of_its_gaps(name):
     assert (found.columns["drop"], found.incomplete_rows) == ({}, frame[name].isna().sum())
 
 
+def test_a_product_of_other_columns_is_dropped():
+    frame = np.exp(table()).assign(z=np.exp(X + Y)).round(4)
+    reasons = survey(read_table(frame)).columns["drop"]
+    assert reasons == {"z": "a product or ratio of powers of 'x', 'y'"}
+
+
 def test_one_mistyped_measurement_is_for_the_user_to_correct():
     with pytest.raises(InputError, match=r"row 1, column 'y': '1\.2\.3' is not a number"):
         survey(read_table(table().assign(y=["1.2.3", *Y[1:]])))

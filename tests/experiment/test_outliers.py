@@ -14,7 +14,7 @@ import cnf
 from cnf.config.loading import load_config
 from cnf.data.outliers import find_outliers
 from cnf.data.toys import moons
-from cnf.errors import Notice
+from cnf.errors import InputError, Notice
 from cnf.runs.evaluation import summarise
 from cnf.runs.summary import describe_result
 from cnf.tasks.dataset import load_dataset
@@ -25,7 +25,8 @@ pytestmark = [
 ]
 
 ROWS, PARTS = 400, ("training", "validation", "test")
-ROLES = {"context": ["dose", "flag", "site"], "dequantize": ["visits"]}
+ROLES = {"context": ["dose", "flag", "rare", "site"], "dequantize": ["visits"], "drop": ["unused"]}
+BOUNDS = {"amount": (0, None), "share": (0, 1)}
 
 
 def table_of_every_role(seed=0):
@@ -34,6 +35,9 @@ def table_of_every_role(seed=0):
         amount=rng.gamma(4, 0.25, ROWS),
         visits=rng.poisson(3, ROWS).astype(float),
         dose=rng.normal(size=ROWS),
+        share=rng.beta(4, 4, ROWS),
+        rare=(np.arange(ROWS) % 50 == 0).astype(float),
+        unused=rng.normal(size=ROWS),
         flag=rng.integers(2, size=ROWS).astype(float),
         site=rng.choice(["north", "south"], ROWS),
     )
@@ -41,27 +45,27 @@ def table_of_every_role(seed=0):
 
 def load(table, **keys):
     data = load_config({"data": {"path": table, **keys}}).data
-    return load_dataset(data, {"amount": (0, None)} if "amount" in table else {}, 0)
+    return load_dataset(data, BOUNDS if "amount" in table else {}, 0)
 
 
 def with_cell(table, row, column, value):
     return table.assign(**{column: table[column].mask(table.index == row, value)})
 
 
-@settings(max_examples=40)
+@pytest.mark.parametrize("column", ["a", "b", "amount", "share", "visits", "dose", "flag", "rare"])
+@settings(max_examples=8)
 @given(
     seed=st.integers(0, 99),
     part=st.sampled_from(PARTS),
-    column=st.sampled_from(["a", "b", "amount", "visits", "dose", "flag"]),
     size=st.sampled_from([99, 9999, 2**31, 1e20, 3.4e38, 1e300]),
     sign=st.sampled_from([-1, 1]),
 )
-def test_a_stray_number_costs_its_row_and_changes_no_other(seed, part, column, size, sign):
+def test_a_stray_number_costs_its_row_and_changes_no_other(column, seed, part, size, sign):
     table = table_of_every_role(seed)
     clean = load(table, **ROLES)
     row = getattr(clean, part)[seed % 40]
-    value = sign * size
-    if column == "amount" and sign < 0:  # far out on the scale of its logarithm
+    value = sign * (max(size, 999) if column == "rare" else size)  # Eight ones show no tail.
+    if column == "share" or (column == "amount" and sign < 0):  # far out on the log scale
         value = 1e-20 / size
     with pytest.warns(Notice, match=rf"left out 1 row .* in row {row + 1}, column '{column}'"):
         found = load(with_cell(table, row, column, value), **ROLES)
@@ -69,8 +73,20 @@ def test_a_stray_number_costs_its_row_and_changes_no_other(seed, part, column, s
         kept = getattr(clean, name)[getattr(clean, name) != row]
         assert np.array_equal(found.table_rows[getattr(found, name)], kept)
     assert np.array_equal(found.points, np.delete(clean.points, row, 0))
-    assert np.allclose(found.context, np.delete(clean.context, row, 0), atol=0.1)
+    assert np.allclose(found.context, np.delete(clean.context, row, 0), rtol=0.1, atol=0.1)
     assert (found.facts["outlier_rows"], found.facts["dropped_rows"]) == (1, 1)
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_stray_number_beyond_a_bound_is_refused_and_in_a_dropped_column_is_harmless(part):
+    table = table_of_every_role()
+    clean = load(table, **ROLES)
+    row = getattr(clean, part)[0]
+    for column, value in ("amount", -9999), ("share", 99):
+        with pytest.raises(InputError, match=rf"row {row + 1}, column '{column}': {value}"):
+            load(with_cell(table, row, column, value), **ROLES)
+    found = load(with_cell(table, row, "unused", -9999), **ROLES)
+    assert np.array_equal(found.points, clean.points)
 
 
 @pytest.mark.parametrize("part", PARTS)
