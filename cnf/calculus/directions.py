@@ -10,8 +10,9 @@ from cnf.calculus.diagnostics import DerivativeError
 from cnf.calculus.jet import Frame, Jet, Value, parts, plain, zero_rows
 
 UNDEFINED_DERIVATIVE = (
-    "a norm, cdist or square root at zero has no derivative, and the diagonal of a table of pair "
-    "distances is zero: take the pairs i < j first, with torch.triu_indices"
+    "an operation is at a point where torch cannot differentiate it, such as a norm, root or "
+    "sinc at zero. For a table of pair distances, take the pairs i < j first, with "
+    "torch.triu_indices"
 )
 
 

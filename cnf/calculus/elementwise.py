@@ -153,6 +153,16 @@ class Power:
             yield factor * u ** (self.exponent - order) if factor else torch.zeros_like(u)
 
 
+def powers(exponents: Tensor, u: Tensor) -> Iterator[Tensor]:
+    """Yield the series of u to a tensor of powers, of which some may be whole."""
+    factor = torch.ones_like(exponents)
+    for order in range(_TERMS):
+        # At u = 0, a power whose derivative vanishes, or that is constant, must not meet 0 * inf.
+        flat = (u == 0) & ((factor == 0) | (exponents == order))
+        yield factor * u.masked_fill(flat, 1) ** (exponents - order)
+        factor = factor * (exponents - order)
+
+
 def _times_input(u: Tensor, factor: Iterator[Tensor]) -> Iterator[Tensor]:
     """Yield the series of u * g(u) from that of g, by Leibniz's rule."""
     lower = next(factor)

@@ -46,6 +46,8 @@ WITH_RULES = {
     "waves": lambda x: x.sin() * torch.cos(2 * x) + torch.atan(x) + x.erf() + x.cosh(),
     "powers": lambda x: x**3 + x.exp().log1p().sqrt() + (1 + x.square()).rsqrt().log() + 2**x,
     "tensor powers": lambda x: x.exp() ** ROW + torch.pow(ROW.abs(), x) + torch.pow(3, x),
+    "varying powers": lambda x: x.exp() ** x.sin() + torch.float_power(x.cosh(), ROW),
+    "logaddexp": lambda x: torch.logaddexp(x, x.sin()) * torch.logaddexp(ROW, x),
     "quotients": lambda x: x / 3 + 2 / x.exp() + ROW / x.cosh() + x / ROW + x.sin() / x.exp(),
     "integer divisor": lambda x: x.sin() / torch.tensor([3, 7, 9, 11]),
     "sums": lambda x: (1 - x) * (ROW - x) * torch.sub(x, x.sin(), alpha=2) * (-x + 1) * (ROW + x),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -55,9 +56,33 @@ def _mish(op: Callable, input: Value, inplace: bool = False) -> Value:
 def _power(op: Callable, input: Value, exponent: Value) -> Value:
     if isinstance(exponent, int | float):
         return expand(Power(exponent), input, 1)[0]
-    if isinstance(input, Jet):
-        return by_autograd(op, input, exponent)
-    return by_autograd(lambda power: input**power, exponent)
+    # Torch's own higher derivatives are NaN where the base is 0, and wrong where the exponent is.
+    if not isinstance(exponent, Jet):
+        if not isinstance(exponent, Tensor):
+            return by_autograd(op, input, exponent)
+        if (dtype := torch.result_type(plain(input), exponent)) != input.dtype:
+            input = input.to(dtype)
+        shape = torch.broadcast_shapes(input.shape, exponent.shape)
+        input = input if input.shape == shape else input.expand(shape)
+        return expand(partial(elementwise.powers, exponent.to(dtype)), input, 1)[0]
+    if not isinstance(input, Jet | Tensor):
+        return by_autograd(lambda power: input**power, exponent)
+    # u^v = u^c exp((v - c) log u), with c the exponent's value as a constant.
+    constant = detach(plain(exponent))
+    log = torch.where(plain(input) == 0, torch.ones_like(input), input).to(constant.dtype).log()
+    return input**constant * ((exponent - constant) * log).exp()
+
+
+@rule("float_power")
+def _float_power(op: Callable, input: Value, exponent: Value) -> Value:
+    operands = (u.double() if isinstance(u, Jet | Tensor) else u for u in (input, exponent))
+    return _power(torch.pow, *operands)
+
+
+@rule("logaddexp")
+def _logaddexp(op: Callable, input: Value, other: Value) -> Value:
+    peak = torch.maximum(detach(plain(input)), detach(plain(other))).nan_to_num(0.0, 0.0, 0.0)
+    return ((input - peak).exp() + (other - peak).exp()).log() + peak
 
 
 @rule(
