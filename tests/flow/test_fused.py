@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import cnf
 import solvers
 from cnf.fields.activations import ACTIVATIONS
-from cnf.flow.backends.cpu_kernel import library
+from cnf.flow.backends.cpu_kernel import binding, library
 from cnf.flow.backends.torch_compile import TorchCompile
 from tests.flows import FIXED, mlp, points
 from tests.oracle import assert_close, assert_same_gradients
@@ -258,3 +258,21 @@ def test_tensors_that_do_not_fit_together_never_reach_it(name, shape):
     setattr(field.get_submodule(owner), attribute, nn.Parameter(points(*shape)))
     with pytest.raises(LookupError, match="not fused"):
         twins(field)[0].to_base(points(2, 3))
+
+
+@pytest.mark.usefixtures("_two_threads")
+def test_a_long_call_gives_the_same_numbers_from_its_own_thread(monkeypatch):
+    monkeypatch.setattr(binding, "_BRIEF_WORK", 0)
+    assert_agree(twins(mlp()), "derivatives", points(70, 3))
+
+
+@pytest.mark.parametrize(("batch", "steps"), [(10**6, 1000), (1, 10**6)])
+def test_an_interrupt_cancels_a_call_that_would_take_hours(batch, steps, monkeypatch):
+    def interrupted(futures, timeout, wait=binding.wait):
+        assert not wait(futures, timeout).done
+        raise KeyboardInterrupt
+
+    flow = twins(mlp(3, (1024, 1024)), solver=cnf.Solver("rk4", steps=steps))[0]
+    monkeypatch.setattr(binding, "wait", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        flow.sample(batch)

@@ -5,9 +5,10 @@ it is carried, the divergence's integral, and the rows are those of their jets.
 """
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from ctypes import CDLL, POINTER, Array, Structure, byref, c_double, c_long, c_void_p
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 
 import torch
@@ -18,6 +19,8 @@ from cnf.calculus.elementwise import Series, Softplus
 from cnf.fields.mlp_closed_form import Perceptron
 from cnf.flow.dynamics import DensityState, Inputs, Layout, Parts, tensors_of
 from solvers.methods.runge_kutta import Tableau
+
+_BRIEF_WORK = 1.5e10  # multiplications for each thread: about a fifth of a second
 
 # In the order of `source/activations.hpp`.
 _ACTIVATIONS = (
@@ -67,7 +70,7 @@ class Task(Structure):
     _fields_ = (
         ("network", Network),
         ("method", Method),
-        *_fields(c_long, "batch threads times_differ"),
+        *_fields(c_long, "batch threads times_differ cancelled"),
         *_fields(c_void_p, "t0 t1 scales"),
     )
 
@@ -126,6 +129,7 @@ class BoundKernel:
         parameters = layout.fill([Parameter(_address(x), _address(dx)) for x, dx in pairs])
         scales = _packed_scales(inputs.scales, like)
         self._library = kernel.library
+        self._step_work = _step_work(kernel, inputs, like)
         self._addressed = dense, times, scales, gradients
         self._task = Task(
             _network(kernel.route, inputs, parameters, units=like.shape[1]),
@@ -133,6 +137,7 @@ class BoundKernel:
             len(like),
             kernel.threads,
             kernel.t0.ndim > 0,
+            False,
             *map(_address, (*times, scales)),
         )
 
@@ -165,8 +170,31 @@ class BoundKernel:
         self._run(self._library.backward, job)
 
     def _run(self, entry: Callable[..., bool], job: Structure) -> None:
-        if not entry(byref(self._task), byref(job)):
+        call = partial(entry, byref(self._task), byref(job))
+        steps = max(job.steps, 1) * (3 if isinstance(job, Backward) else 1)
+        brief = steps * self._step_work < _BRIEF_WORK
+        if not (call() if brief else self._interruptibly(call)):
             raise MemoryError("The fused kernel ran out of memory; lower the flow's memory_budget.")
+
+    def _interruptibly(self, call: Callable[[], bool]) -> bool:
+        """Run the kernel in another thread, since Python handles signals only in between calls."""
+        with ThreadPoolExecutor(1) as pool:
+            try:
+                future = pool.submit(call)
+                while not wait([future], 0.1).done:
+                    continue
+            except BaseException:
+                self._task.cancelled = True
+                raise
+        return future.result()
+
+
+def _step_work(kernel: Kernel, inputs: Inputs, like: Tensor) -> float:
+    """Return about how many multiplications a forward step costs each thread."""
+    (batch, units, rows), matrices = like.shape, inputs.weights.matrices
+    network = sum(matrix.numel() + 60 * len(matrix) for matrix in matrices)
+    passes = units if len(matrices) > 3 else 2  # A deep network's divergence takes one for each.
+    return max(batch / kernel.threads, 16) * rows * network * passes * len(kernel.tableau.weights)
 
 
 def pack(state: DensityState) -> Tensor:

@@ -29,7 +29,7 @@ extern "C" __attribute__((visibility("default"))) bool forward(const Task* task,
 #pragma omp parallel for num_threads(team.size) schedule(static, 1)
     for (long member = 0; member < team.size; ++member)
         for (long tile; (tile = __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED)) < team.tiles;)
-            team.steppers[member]->run(Tile(*task, tile), *job);
+            if (!task->cancelled) team.steppers[member]->run(Tile(*task, tile), *job);
     return true;
 } catch (const std::bad_alloc&) {
     return false;
@@ -38,7 +38,7 @@ extern "C" __attribute__((visibility("default"))) bool forward(const Task* task,
 // Tiles are dealt out in a fixed order, so that the sums come out the same in every run.
 extern "C" __attribute__((visibility("default"))) bool backward(const Task* task, const Backward* job) try {
     const Team team(*task, true);
-    for (long first = 0; first < team.tiles; first += ROUND * team.size) {
+    for (long first = 0; first < team.tiles && !task->cancelled; first += ROUND * team.size) {
 #pragma omp parallel for num_threads(team.size) schedule(static, 1)
         for (long member = 0; member < team.size; ++member)
             for (long i = 0, tile = first + member; i < ROUND && tile < team.tiles; ++i, tile += team.size)

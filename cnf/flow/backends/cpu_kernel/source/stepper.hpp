@@ -41,7 +41,7 @@ class Stepper {
         tile.read_state(state_, job.before);
         if (job.slope) tile.read_state(slopes_[0], job.slope);
         double size = 0;
-        for (long step = 0; step < job.steps; ++step) {
+        for (long step = 0; step < job.steps && !task_.cancelled; ++step) {
             if (job.starts) tile.write_state(job.starts[step], spare_ = state_);
             size = job.grid[step + 1] - job.grid[step];
             take_stages(tile, job.grid + step, job.slope && !step, false);
@@ -63,7 +63,7 @@ class Stepper {
         for (vec& entry : d_context) entry = vec{};
         read_context(tile);
         tile.read_state(cotangent_, job.cotangent, true);
-        for (long step = job.steps - 1; step >= 0; --step) {
+        for (long step = job.steps - 1; step >= 0 && !task_.cancelled; --step) {
             tile.read_state(state_, job.starts[step]);
             take_stages(tile, job.grid + step, false, true);
             pull_back_stages(tile, job.grid[step + 1] - job.grid[step]);

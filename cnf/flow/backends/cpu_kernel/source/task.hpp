@@ -37,6 +37,7 @@ struct Task {
     Network network;
     Method method;
     long batch, threads, times_differ;
+    volatile long cancelled;  // set from another thread; the results are then void
     const real *t0, *t1;  // one each, or one for each sample
     const real* scales;   // (batch, ROWS): states hold their rows divided by these, if any
 };
