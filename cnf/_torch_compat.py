@@ -195,6 +195,11 @@ def refuses_inference_tensor(error: RuntimeError) -> bool:
     return "Inference tensors cannot be saved" in str(error)
 
 
+def lacks_graph(error: RuntimeError) -> bool:
+    """Whether this is autograd refusing to differentiate what was not recorded."""
+    return "does not require grad" in str(error)
+
+
 @cache
 def check_torch() -> None:
     """Raise a `RuntimeError` if this torch breaks an assumption that would fail silently."""

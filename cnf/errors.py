@@ -2,9 +2,12 @@
 
 import difflib
 import importlib
+import sys
+import traceback
 import warnings
 from collections.abc import Iterable
 from contextvars import ContextVar
+from pathlib import Path
 from types import ModuleType
 
 on_command_line = ContextVar("on_command_line", default=False)
@@ -13,6 +16,10 @@ on_command_line = ContextVar("on_command_line", default=False)
 
 class InputError(ValueError):
     """A config, table, argument or run folder that cannot be used as it is."""
+
+
+class FunctionError(InputError):
+    """A function of the user's that raised, or had no finite value, while a run called it."""
 
 
 class TrainingError(RuntimeError):
@@ -54,6 +61,16 @@ def as_clause(error: Exception) -> str:
     """Return an error's message as part of a longer sentence."""
     message = str(error).rstrip(".")
     return message[:1].lower() + message[1:]
+
+
+def where_and_why(error: Exception) -> str:
+    """Return " at FILE, line N (TYPE: message)", with the last line of the user's own code."""
+    ours = (str(Path(__file__).parent), "<frozen", sys.prefix, sys.base_prefix)
+    stack = traceback.extract_tb(error.__traceback__)
+    frames = [frame for frame in stack if not frame.filename.startswith(ours)]
+    line = f" at {Path(frames[-1].filename).name}, line {frames[-1].lineno}" if frames else ""
+    reason = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"{line} ({type(error).__name__}: {reason})"
 
 
 def counted(count: int, noun: str) -> str:

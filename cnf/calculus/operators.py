@@ -14,6 +14,7 @@ from cnf.calculus.memory import Widest, how_many_fit
 from cnf.calculus.propagation import push_forward, try_rules
 from cnf.calculus.soundness import Function, require_sound
 from cnf.calculus.tape import non_inference, outside_inference_mode
+from cnf.calculus.user_functions import isolated
 from solvers.checkpoint import Checkpoints
 from solvers.trusted import detach
 
@@ -115,7 +116,7 @@ def _over_axes(
     doubtful = False
 
     def outputs(u: Value) -> list[Value]:
-        return [check(fn(u), u)]
+        return [check(isolated(fn, u), u)]
 
     def along(chosen: range, inputs: tuple[Value, ...], again: bool) -> tuple[Value, tuple]:
         nonlocal doubtful
@@ -133,7 +134,7 @@ def _over_axes(
         x = non_inference(x) if isinstance(x, Tensor) else x
         point = plain(x).clone()
         with Widest(point) as widest:
-            value = detach(check(fn(point), point))
+            value = detach(outputs(point)[0])
         size, step = math.prod(x.shape[1:]), how_many_fit(widest.elements, point, budget)
         jobs = [partial(along, range(size)[i : i + step]) for i in range(0, size, step)]
         # Recomputing each chunk keeps the backward pass within the budget too.

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cnf._torch_compat import check_torch, forward_grad_mode, pytree
 from cnf.calculus.decompositions import decomposed
-from cnf.calculus.diagnostics import DerivativeError, JetUnsupportedError, report_fallback
+from cnf.calculus.diagnostics import DerivativeError, JetUnsupportedError, noticing, report_fallback
 from cnf.calculus.jet import (
     FALLBACKS,
     Frame,
@@ -23,13 +23,17 @@ from cnf.calculus.jet import (
     mark_aliased,
     newest_frame,
     parts,
+    plain,
     zero_rows,
 )
 from cnf.calculus.rules import substituted
 from cnf.calculus.rules.nonlinear import by_autograd
-from cnf.calculus.soundness import refuse_unsound_graph
+from cnf.calculus.soundness import CUT_GRAPH, is_cut, refuse_unsound_graph
 from cnf.calculus.tape import Tape, non_inference, outside_inference_mode
+from cnf.errors import FunctionError
 from solvers import SolverError
+
+_FINAL = (DerivativeError, FunctionError, SolverError, Warning, MemoryError, torch.OutOfMemoryError)
 
 
 def propagate(
@@ -43,6 +47,15 @@ def propagate(
     return push_forward(fn, [x], scalars=scalars) if outputs is None else outputs
 
 
+def propagate_checked(name: str, fn: Callable[[Value], Value], x: Jet) -> Value:
+    """Return the jet of `fn(x)`, or raise if some of its dependence on x is hidden."""
+    with noticing() as events:
+        by_rules = try_rules(lambda u: [fn(u)], x)
+    if (by_rules is None or "detach" in events) and is_cut(fn, plain(x)):
+        raise DerivativeError(f"{name} {CUT_GRAPH}")
+    return (by_rules or push_forward(lambda u: [fn(u)], [x]))[0]
+
+
 def try_rules(fn: Callable[[Value], Sequence[Value]], x: Jet) -> Sequence[Value] | None:
     """Return `fn(x)` by the jet rules, or `None` if it runs code that jets cannot follow."""
     check_torch()
@@ -51,7 +64,7 @@ def try_rules(fn: Callable[[Value], Sequence[Value]], x: Jet) -> Sequence[Value]
     try:
         with outside_inference_mode(), forward_grad_mode(True):
             return fn(x)
-    except (DerivativeError, SolverError, Warning, MemoryError, torch.OutOfMemoryError):
+    except _FINAL:
         raise
     except Exception as error:
         # If the code itself is at fault, it fails again on plain tensors, in torch's own words.

@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -17,7 +16,7 @@ from torch import nn
 
 from cnf.config.sections import Section
 from cnf.config.types import Source
-from cnf.errors import InputError, quoted, suggestion
+from cnf.errors import InputError, quoted, suggestion, where_and_why
 
 
 def _as_saved(value: Any) -> Any:
@@ -106,13 +105,7 @@ def blaming(what: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        ours = (str(Path(__file__).parents[1]), "<frozen", sys.prefix, sys.base_prefix)
-        frames = [
-            f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours)
-        ]
-        line = f" at {Path(frames[-1].filename).name}, line {frames[-1].lineno}" if frames else ""
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise InputError(f"{what}{line} ({type(error).__name__}: {reason}); correct it.") from error
+        raise InputError(f"{what}{where_and_why(error)}; correct it.") from error
 
 
 def _from_file(path: Path) -> ModuleType:

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from cnf.calculus.tape import outside_inference_mode
+from cnf.calculus.user_functions import naming_failures
 from cnf.config.loading import ConfigSource, load_config
 from cnf.config.root import Config
-from cnf.errors import InputError, Notice, TrainingError, notify, option
+from cnf.errors import FunctionError, InputError, Notice, TrainingError, notify, option
 from cnf.experiment.job import TrainingJob, prepare
 from cnf.experiment.resume import request_of
 from cnf.experiment.saving import Checkpointer, is_saved_whole, write_report, write_run
@@ -54,7 +55,8 @@ def train(
 
     Raises:
         InputError: If the config, its table or `out` cannot be used.
-        TrainingError: If training diverges. The best weights so far are saved.
+        TrainingError: If training diverges, or a function of the config's raises or turns NaN in
+            it. The best weights so far are saved.
     """
     name = None if isinstance(config, Mapping) else Path(str(config)).stem
     return run_training(
@@ -93,7 +95,7 @@ def run_training(
         )
         return destination.folder, destination.last_checkpoint() if resume else None
 
-    with outside_inference_mode(), torch.enable_grad(), ExitStack() as scope:
+    with outside_inference_mode(), torch.enable_grad(), naming_failures(), ExitStack() as scope:
         folder, saved = distributed.from_leader(group, claim)
         job = prepare(config, budget, group, folder, checkpoints.decode(saved) if saved else None)
         if destination is None:
@@ -114,7 +116,12 @@ def _lead(
     checkpointer = Checkpointer(destination, job)
     with stop:
         with checkpointer, progress_bar("Training") as report:
-            status = trainer.fit(report, checkpointer, stop.poll)
+            try:
+                status = trainer.fit(report, checkpointer, stop.poll)
+            except FunctionError as error:
+                if group.size > 1:
+                    raise  # The others are in the middle of an exchange.
+                status, trainer.failure = "failed", error
 
         def conclude() -> Run:
             earlier = _already_saved(job, destination) if status == "finished" else None
@@ -183,7 +190,7 @@ def _conclude(
     """Publish the run with its report and figures, and raise unless the training finished."""
     trainer = job.trainer
     again = f"; {option('resume', True)} goes on from step {saved_step:,}" if saved_step else ""
-    doomed = status == "diverged" and saved_step
+    doomed = status in ("diverged", "failed") and saved_step
     if status != "finished" and trainer.best_step == 0:
         if doomed and not destination.holds_own_run:
             destination.discard()
@@ -202,6 +209,8 @@ def _conclude(
     if status == "finished" and stop:
         raise _failure("interrupted", trainer, kept, again)
     stop.release()
+    if status == "failed":
+        raise _failure(status, trainer, kept, again)
     try:
         run = write_report(folder, job)
         if status == "finished":
@@ -215,12 +224,19 @@ def _conclude(
             return run
     except KeyboardInterrupt:
         raise _failure("interrupted", trainer, kept, again) from None
+    except FunctionError as error:
+        raise TrainingError(f"The run could not be evaluated ({kept}). {error}") from error
     raise _failure(status, trainer, kept, again)
 
 
 def _failure(status: Status, trainer: Trainer, outcome: str, again: str) -> BaseException:
     if status == "interrupted":
         return KeyboardInterrupt(f"Interrupted at step {trainer.step:,}; {outcome}{again}.")
+    if trainer.failure is not None:
+        stopped = f"Training stopped at step {trainer.step:,} ({outcome})"
+        error = TrainingError(f"{stopped}, because {trainer.failure}")
+        error.__cause__ = trainer.failure.__cause__
+        return error
     return TrainingError(
         f"Training stopped at step {trainer.step:,} because {trainer.diagnosis} ({outcome}); "
         "lower train.learning_rate, or allow more solver.steps or solver.max_steps."

@@ -67,9 +67,15 @@ def audit(
             random_state = RandomState(z.device)
             with decomposed():
                 again = at_times[0](torch.cat([watched[:1], 1 - watched[1:] / 2]))
-            _require_same(result[0].detach(), again[0].detach())
+            if _differ(result[0].detach(), again[0].detach()):
+                raise ValueError(
+                    "The field gave two velocities for one point, so it depends on chance or on "
+                    "the rest of the batch; remove its dropout, noise or batch statistics."
+                )
             if not random_state.has_advanced():
                 break
+        if times[0].ndim and len(z) > 1 and can_read(result):
+            _require_own_times(velocity, times[0], z, result.detach())
         functions = custom_functions(result, watched)
         suspect = cuts.found or scripted or bool(functions)
         cut = suspect and any(is_cut(at_time, z) for at_time in at_times)
@@ -151,10 +157,22 @@ def _unrepeatable(layer: nn.Module) -> str | None:
     return None
 
 
-def _require_same(first: Tensor, second: Tensor) -> None:
+@torch.no_grad()
+def _require_own_times(
+    velocity: Callable[[Tensor, Tensor], Tensor], t: Tensor, z: Tensor, result: Tensor
+) -> None:
+    """Refuse a field that reads one point's time, or their mean, for all the points."""
+    row = int((t - t[0]).abs().argmax())
+    for each in (0, row) if row else ():
+        with decomposed():
+            again = velocity(t[each].expand_as(t), z)
+        if _differ(result[each], again[each]):
+            raise ValueError(
+                "The field gives a point a velocity that depends on the other points' times, but "
+                "here each has its own, shaped (batch, 1); use t as it is, or t.expand(batch, 1)."
+            )
+
+
+def _differ(first: Tensor, second: Tensor) -> bool:
     slack = 100 * torch.finfo(first.dtype).eps * first.abs().max()
-    if ((first - second).abs() > slack).any():
-        raise ValueError(
-            "The field gave two velocities for one point, so it depends on chance or on the rest "
-            "of the batch; remove its dropout, noise or batch statistics."
-        )
+    return bool(((first - second).abs() > slack).any())

@@ -20,6 +20,7 @@ from cnf.calculus.jet import Frame, Jet, Value, linear_map, plain
 from cnf.calculus.propagation import propagate, push_forward, try_rules
 from cnf.calculus.soundness import CUT_GRAPH
 from cnf.calculus.tape import Tape, non_inference
+from cnf.calculus.user_functions import isolated, needs_one_time, one_time_only
 from cnf.fields.audit import audit, kinks_at, refuse_kinks
 from cnf.fields.base import Block, Pullback, Weights
 from cnf.fields.mlp import MLP
@@ -143,14 +144,14 @@ class General:
     def _call(
         self, method: Callable, t: Tensor, z: Value, weights: Weights, context: Tensor | None
     ) -> Any:
-        z = reshape(z.clone(), (z.shape[0], *self.event))  # The field may write to its input.
+        z = reshape(z, (z.shape[0], *self.event))
         args = [t, z] if self.takes_time else [z]
         args += [] if context is None else [context]
         # An adjoint may hand us stand-ins, or call after `functional_call` has put others back.
         current, given = self.caller.tensors(), dict(zip(self.names, weights, strict=True))
         if all(current[name] is given[name] for name in current):
-            return method(*args)
-        return functional_call(self.caller, given, (method, *args))
+            return isolated(method, *args)
+        return functional_call(self.caller, given, (isolated, method, *args))
 
 
 def general_block(
@@ -174,7 +175,12 @@ def general_block(
     route = General(field, event, most > 1, caller, tuple(tensors))
     weights = tuple(map(non_inference, tensors.values()))
     velocity = partial(route.velocity, weights=weights, context=context)
-    width, faults = audit(velocity, times, plain(z), caller.owner)
+    try:
+        width, faults = audit(velocity, times, plain(z), caller.owner)
+    except Exception as error:
+        if needs_one_time(velocity, times[0], plain(z)):
+            raise ValueError(f"The field {one_time_only(error)}") from error
+        raise
     differentiates = divergence and not route.has_divergence
     if faults.cut and (differentiates or torch.is_grad_enabled()):
         raise DerivativeError(f"The field {CUT_GRAPH}")

@@ -169,6 +169,7 @@ class MLP(nn.Module):
         self.check_context(context)
         assert context is not None
         assert self.conditioning is not None
+        context = context.to(self.conditioning.weight.dtype)  # One-hot labels are integers.
         return functional.linear(context, self.conditioning.weight[:, self.time_degree :])
 
 

@@ -1,6 +1,7 @@
 """The base distribution: its samples, and its log-density at flat points `(batch, dim)`."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from cnf.calculus.directions import as_jet, axes, symmetric
 from cnf.calculus.jet import Frame, Jet, Value, plain
 from cnf.calculus.propagation import propagate
 from cnf.calculus.tape import value_and_pullback
+from cnf.calculus.user_functions import guarded, guarded_draw
 from cnf.flow.distribution_utils import all_of_sample, tensors_in
 from solvers.trusted import detach
 
@@ -45,7 +47,7 @@ def base_log_prob(base: Distribution | None, z: Value, event: tuple[int, ...]) -
     z = where(inside.reshape(-1, *[1] * len(event)), z, detach(harmless))
 
     def per_sample(u: Value) -> list[Value]:
-        log_prob = base.log_prob(u)
+        log_prob = guarded("model.base", base.log_prob, u, may_vanish=True)
         return [log_prob.flatten(1).sum(1) if log_prob.ndim > 1 else log_prob]
 
     with quietly():
@@ -99,7 +101,7 @@ def base_sample(
         )
     own_axes = len(base.batch_shape) + len(base.event_shape)
     shape = torch.Size((*lead, *event[: len(event) - own_axes]))
-    draw = base.rsample if base.has_rsample else base.sample
+    draw = partial(guarded_draw, "model.base", base.rsample if base.has_rsample else base.sample)
     if generator is None:
         return draw(shape).to(like.dtype)
     # Distributions take no generator, so lend them a seed from it.

@@ -23,6 +23,7 @@ from cnf.calculus.directions import (
 from cnf.calculus.jet import Frame, Jet, Value, plain
 from cnf.calculus.memory import how_many_fit, reusing_memory
 from cnf.calculus.soundness import CUT_GRAPH
+from cnf.errors import where_and_why
 from cnf.fields import own_block
 from cnf.fields.audit import refuse_kinks
 from cnf.fields.base import Block
@@ -64,12 +65,15 @@ class BoundFlow:
     def __init__(self, flow: Flow, query: Query, need: Need) -> None:
         self.flow, self.query, self.base = flow, query, flow.base
         self.space = None if flow.transform is None else DataSpace(flow.transform, query.event)
-        blocks = [self._bind(field, index, need) for index, field in enumerate(flow.blocks)]
+        with self._explaining_labels():
+            blocks = [self._bind(field, index, need) for index, field in enumerate(flow.blocks)]
         if query.context is not None and not any(block.encode_context for block in blocks):
             raise ValueError(
                 "A context was passed, but the field takes none; "
                 "use cnf.MLP(context_dim=...) or a field(t, z, context)."
             )
+        if query.context_like_labels:
+            self._check_labels(blocks)
         if flow.compiled and not all(block.compilable for block in blocks):
             self._warn_once(
                 "compile=True compiles a cnf.MLP or a plain nn.Sequential of linear layers and "
@@ -301,6 +305,40 @@ class BoundFlow:
                     "tensor with one row for each point, pass that as context= instead."
                 )
             raise
+
+    def _check_labels(self, blocks: list[Block]) -> None:
+        """Catch a context of one entry for each point, unless it passes for shared features."""
+        context = self.query.context
+        assert context is not None
+        with self._explaining_labels():
+            for block in blocks:
+                if block.encode_context is not None:
+                    block.encode_context(context[:1])
+        if not context.is_floating_point():
+            self._warn_once(self._on_labels())
+
+    @contextmanager
+    def _explaining_labels(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError, IndexError) as error:
+            context = self.query.context
+            if context is None or isinstance(error, DerivativeError):
+                raise
+            if self.query.context_like_labels:
+                reason = f"The field raised{where_and_why(error)}."
+                raise ValueError(f"{self._on_labels()} {reason}") from error
+            error.add_note(
+                f"The field gets the context as (batch, {context.shape[1]}) in {context.dtype}, "
+                "since a context's last axis counts as its features."
+            )
+            raise
+
+    def _on_labels(self) -> str:
+        return (
+            f"The context has shape {self.query.lead}, and its last axis counts as features; for "
+            "one label or number for each point, pass context[..., None], or its one-hot encoding."
+        )
 
     # What the audits found.
 

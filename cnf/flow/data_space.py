@@ -12,6 +12,7 @@ from cnf.calculus.directions import as_jet, axes, symmetric
 from cnf.calculus.jet import Frame, Jet, Value, plain
 from cnf.calculus.propagation import propagate
 from cnf.calculus.tape import value_and_pullback
+from cnf.calculus.user_functions import isolated
 from cnf.flow.distribution_utils import reachable
 from solvers.trusted import detach
 
@@ -41,7 +42,7 @@ class DataSpace:
 
         def inverse(u: Value) -> list[Value]:
             u = self._shaped(u)
-            y = self.transform.inv(u)
+            y = isolated(self.transform.inv, u)
             return [reshape(y, tuple(x.shape)), self._log_det(y, u)]
 
         with quietly():
@@ -50,7 +51,7 @@ class DataSpace:
 
     def to_data(self, y: Value) -> Value:
         """Return the data's points x."""
-        return reshape(self.transform(self._shaped(y)), tuple(y.shape)) if len(y) else y
+        return reshape(isolated(self.transform, self._shaped(y)), tuple(y.shape)) if len(y) else y
 
     def log_det(self, y: Tensor, x: Tensor) -> Tensor:
         """Return log |det dx/dy|."""
@@ -94,7 +95,7 @@ class DataSpace:
         return reshape(flat, (flat.shape[0], *self.event))
 
     def _log_det(self, y: Value, x: Value) -> Value:
-        log_det = self.transform.log_abs_det_jacobian(y, x)
+        log_det = isolated(self.transform.log_abs_det_jacobian, y, x)
         return log_det.flatten(1).sum(1) if log_det.ndim > 1 else log_det.expand(y.shape[0])
 
 

@@ -78,7 +78,7 @@ def reachable(transform: transforms.Transform, x: Tensor) -> Tensor:
     if isinstance(transform, transforms.ComposeTransform):
         inside = x.new_ones(len(x), dtype=torch.bool)
         for part in reversed(transform.parts):
-            inside, x = inside & reachable(part, x), part.inv(x)
+            inside, x = inside & reachable(part, x), part.inv(x.clone())
         return inside
     if isinstance(transform, transforms.CatTransform | transforms.StackTransform):
         joined = isinstance(transform, transforms.CatTransform)
@@ -90,7 +90,8 @@ def reachable(transform: transforms.Transform, x: Tensor) -> Tensor:
         return torch.stack(each).all(0)
     if isinstance(transform, transforms.SigmoidTransform):
         return all_of_sample((x > 0) & (x < 1))  # Its inverse clamps, and so stays finite.
-    return all_of_sample(transform.codomain.check(x)) & all_of_sample(transform.inv(x).isfinite())
+    finite = transform.inv(x.clone()).isfinite()  # The user's own may write to its input.
+    return all_of_sample(transform.codomain.check(x)) & all_of_sample(finite)
 
 
 def all_of_sample(condition: Tensor) -> Tensor:

@@ -55,6 +55,8 @@ class Query:
     event: tuple[int, ...]
     rows: tuple[Tensor, ...] = ()
     """Vectors at each point, `(k, batch, dim)`: probes, directions, or the derivatives of a jet."""
+    context_like_labels: bool = False
+    """Whether the context was given with an entry for each point, which were taken as features."""
 
     @classmethod
     def of(
@@ -77,6 +79,7 @@ class Query:
                 f"{event}; put one point in each row."
             )
         lead = tuple(x.shape[: -len(event)])
+        labels = isinstance(context, Tensor) and context.shape == lead and math.prod(lead) > 1
         t = t1 if t is None else _checked_time(t, t1, x)
         if context is not None:
             lead = _broadcast(lead, checked_context(context, x).shape[:-1], "context", context)
@@ -91,8 +94,8 @@ class Query:
         x = x if tuple(x.shape) == (*lead, *event) else x.expand(*lead, *event)
         x = reshape(x, (batch, math.prod(event)))
         if isinstance(x, Jet):
-            return cls(x.value, t, context, lead, event, tuple(x.rows()))
-        return cls(x, t, context, lead, event)
+            return cls(x.value, t, context, lead, event, tuple(x.rows()), labels)
+        return cls(x, t, context, lead, event, (), labels)
 
     def chunks(self, size: int) -> Iterator[tuple[int, "Query"]]:
         """Yield the query in pieces of at most `size` samples, each with its first one's index."""

@@ -78,6 +78,8 @@ class Batch:
     group: ProcessGroup = SINGLE_PROCESS
     beta: float = 1.0
     """The inverse temperature, for a loss that can be annealed."""
+    learns_equation: bool = False
+    """Whether parameters of the equation's own are owed their gradients, besides the flow's."""
 
     def __post_init__(self) -> None:
         whole_number("n", self.size)

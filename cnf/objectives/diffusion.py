@@ -10,7 +10,8 @@ from torch import Tensor
 from cnf._torch_compat import can_read
 from cnf.calculus.directions import as_jet, axes, symmetric
 from cnf.calculus.jet import Frame, Jet, Value
-from cnf.calculus.propagation import propagate
+from cnf.calculus.propagation import propagate_checked
+from cnf.calculus.user_functions import guarded
 from cnf.checks import weight
 
 DiffusionLike = float | Sequence[Any] | Tensor | Callable[[Tensor, Tensor], Tensor]
@@ -102,14 +103,16 @@ def diffusion_at(
         found = diffusion_at(diffusion, t, x, event, order=order)
         return Diffusion._make(part[:batch] if isinstance(part, Tensor) else part for part in found)
 
-    def evaluate(point: Value) -> list[Value]:
-        return [_in_rows(diffusion(t, point.reshape(batch, *event)), x, per_sample=True)]
+    def evaluate(point: Value) -> Value:
+        values = guarded("objective.diffusion", diffusion, t, point.reshape(batch, *event))
+        return _in_rows(values, x, per_sample=True)
 
-    (values,) = evaluate(x)
+    values = evaluate(x)
     if len(values) != batch or not order:
         return Diffusion(values)
     frame = Frame(Diffusion(values).curvature if order == 2 else "none")
-    jet = as_jet(propagate(evaluate, Jet(x, axes(x), None, frame))[0], frame, dim)
+    varied = propagate_checked("The diffusion", evaluate, Jet(x, axes(x), None, frame))
+    jet = as_jet(varied, frame, dim)
     if values.ndim == 3:
         drift = jet.first.diagonal(0, 0, 3).sum(-1)
     else:

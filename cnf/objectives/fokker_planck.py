@@ -9,7 +9,8 @@ from torch import Tensor
 
 from cnf.calculus.directions import as_jet, axes
 from cnf.calculus.jet import Frame, Jet, Value
-from cnf.calculus.propagation import propagate
+from cnf.calculus.propagation import propagate_checked
+from cnf.calculus.user_functions import guarded, tolerating
 from cnf.checks import shaped, weight, whole_number
 from cnf.flow.backends import Job
 from cnf.flow.estimators import Hutchinson
@@ -21,6 +22,8 @@ from cnf.objectives.error_bound import ErrorBound, error_bound
 
 # Up to this dimension, carrying Hessians along is cheaper than a solve from each saved point.
 _MOST_CARRIED_DIMENSIONS = 8
+# Gauss-Newton's clouds are wider than the density, and it drops their points that have no value.
+_STRAY_FRACTION = 0.02
 
 
 class _Points(NamedTuple):
@@ -186,7 +189,7 @@ class FokkerPlanck(Equation):
             n: The number of samples; at least 2 if `stationary`.
             generator: The source of the samples, the times and any directions.
         """
-        return self._losses(flow, Batch(n, generator))
+        return self._losses(flow, Batch(n, generator, learns_equation=torch.is_grad_enabled()))
 
     def _losses(self, flow: CNF, batch: Batch) -> Tensor:
         if self.stationary:
@@ -237,7 +240,29 @@ class FokkerPlanck(Equation):
         # content with densities that leak away to wherever the drift is flat.
         log_prob = flow.log_prob(samples.points.x.detach())
         surrogate = batch.score_function_surrogate(residuals, log_prob)
-        return losses + self.matching_weight * (squares.detach() + surrogate)
+        squares, residuals = squares.detach(), residuals.detach()
+        if batch.learns_equation and (change := self._residuals_change(flow, samples)) is not None:
+            if self.directions is None:
+                squares = self._tempered((residuals + change).square(), batch)
+            else:
+                squares = squares + 2 * residuals * change
+        return losses + self.matching_weight * (squares + surrogate)
+
+    def _residuals_change(self, flow: CNF, samples: _Samples) -> Tensor | None:
+        """Return zeros with the residuals' gradient in the coefficients' own parameters, if any."""
+        points, score = _Points(samples.points.x.detach(), samples.points.t), samples.score.detach()
+        terms = self._coefficients(points, order=2)
+        if not (terms.drift.requires_grad or terms.diffusion.values.requires_grad):
+            return None
+        diffusion, curvature = terms.diffusion, score.new_zeros(())
+        if samples.hessian is not None:
+            curvature = diffusion.contract(samples.hessian.detach())
+        elif self.directions is None or diffusion.values.requires_grad:
+            with torch.no_grad():
+                exact = flow.directional_derivatives(points.x, curvature=diffusion.curvature)
+            score, curvature = exact.first, diffusion.contract_rows(exact.second)
+        found = self._first_order_terms(terms, score, 0.0) - curvature
+        return found - found.detach()
 
     def _samples(self, flow: CNF, batch: Batch, times: Tensor | None) -> _Samples:
         """Follow fresh samples through `times`, `(blocks, times)`, or else to the flow's end.
@@ -311,18 +336,22 @@ class FokkerPlanck(Equation):
         diffusion = diffusion_at(self.diffusion, t, x, event, order=order)
         if order == 1:
             return _Coefficients(self._drift(t, x, event), 0.0, diffusion)
-        jets = propagate(lambda u: [self._drift(t, u, event)], Jet(x, axes(x), None, frame))
-        drift = as_jet(jets[0], frame, x.shape[1])
+        seed = Jet(x, axes(x), None, frame)
+        jet = propagate_checked("The drift", lambda u: self._drift(t, u, event), seed)
+        drift = as_jet(jet, frame, x.shape[1])
         return _Coefficients(drift.value, drift.first.diagonal(0, 0, 2).sum(1), diffusion)
 
     def _drift(self, t: Tensor, x: Value, event: tuple[int, ...]) -> Value:
         shape = (x.shape[0], *event)
-        return shaped("The drift", self.drift(t, x.reshape(shape)), shape).reshape(x.shape)
+        drift = guarded("objective.drift", self.drift, t, x.reshape(shape))
+        return shaped("The drift", drift, shape).reshape(x.shape)
 
     def _supported_residual(self, flow: CNF, x: Tensor, t: float | Tensor) -> Tensor:
         """Return the residual at points `(batch, *event)`, or NaN where the density is zero."""
         points = _Points(x, t)
-        return self._exact_residual(flow, points, self._coefficients(points, order=2), math.nan)
+        with tolerating(1):
+            terms = self._coefficients(points, order=2)
+        return self._exact_residual(flow, points, terms, math.nan)
 
     def _exact_residual(
         self, flow: CNF, points: _Points, terms: _Coefficients, outside: float | None = None
@@ -369,7 +398,9 @@ class FokkerPlanck(Equation):
 
 def matching_velocity(pde: FokkerPlanck, t: float | Tensor, x: Tensor, score: Tensor) -> Tensor:
     """Return the velocity b - D s - u at points `(batch, dim)`, and a time or one for each."""
-    terms = pde._coefficients(_Points(x, t), order=1)
+    # Without gradients this judges trial weights, which may throw the points anywhere.
+    with tolerating(_STRAY_FRACTION if torch.is_grad_enabled() else 1):
+        terms = pde._coefficients(_Points(x, t), order=1)
     return terms.drift - terms.diffusion.times(score) - terms.diffusion.drift
 
 
@@ -380,7 +411,7 @@ def stationary_residual(
 
     One jet holds it all: its directions are the noise's, and its curves bend against the drift.
     """
-    with torch.no_grad():
+    with torch.no_grad(), tolerating(_STRAY_FRACTION):
         drift, divergence, diffusion = pde._coefficients(_Points(x, t), order=2)
         noise = diffusion.directions(x)
         seed = Jet(x, noise, (2 * diffusion.drift - drift)[None], Frame("sum"))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cnf.calculus.user_functions import guarded
 from cnf.checks import shaped, whole_number
 from cnf.flow.backends import Job
 from cnf.flow.model import CNF
@@ -63,7 +64,7 @@ class ReverseKL(Equation):
 
     Args:
         target: An unnormalised log-density, from points `(batch, *event)` to one number a sample.
-            It is never differentiated.
+            It is never differentiated, in x or in parameters of its own.
 
     Examples:
         >>> import cnf
@@ -160,4 +161,5 @@ class ReverseKL(Equation):
         return Job("log_prob"), *own
 
     def _log_target(self, x: Tensor) -> Tensor:
-        return shaped("The target", self.target(x), (len(x),), (len(x), 1)).reshape(len(x))
+        values = guarded("objective.target", self.target, x)
+        return shaped("The target", values, (len(x),), (len(x), 1)).reshape(len(x))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cnf._torch_compat import can_read
+from cnf.calculus.user_functions import guarded
 from cnf.checks import shaped, whole_number
 from cnf.flow.backends import Job
 from cnf.flow.model import CNF
@@ -54,13 +55,9 @@ class Schrodinger(Equation):
         Returns:
             One energy for each point, `(...)`.
         """
-        event = flow.event_shape
-        found = flow.directional_derivatives(x, self._scaled_axes(event, torch.as_tensor(x)))
-        batch = found.log_prob.numel()
-        potential = self.potential(x.reshape(batch, *event))
-        potential = shaped("The potential", potential, (batch,), (batch, 1))
-        curvature, squared_slope = found.second[..., 0], found.first.square().sum(-1)
-        return potential.reshape(curvature.shape) - curvature / 4 - squared_slope / 8
+        kinetic = self._kinetic_energy(flow, x)
+        potential = self._potential(x.reshape(kinetic.numel(), *flow.event_shape))
+        return potential.reshape(kinetic.shape) + kinetic
 
     def loss(self, flow: CNF, n: int, *, generator: torch.Generator | None = None) -> Tensor:
         """Return the mean local energy of independent samples, with the energy's gradient.
@@ -73,12 +70,13 @@ class Schrodinger(Equation):
             n: The number of samples, at least 2.
             generator: The source of the samples' randomness.
         """
-        return self._losses(flow, Batch(whole_number("n", n, least=2), generator)).mean()
+        n, learns = whole_number("n", n, least=2), torch.is_grad_enabled()
+        return self._losses(flow, Batch(n, generator, learns_equation=learns)).mean()
 
     def _losses(self, flow: CNF, batch: Batch) -> Tensor:
         x = batch.points(flow)
-        with torch.no_grad():
-            energies = self.local_energy(flow, x)
+        with torch.set_grad_enabled(batch.learns_equation):
+            energies = self._potential(x) + self._kinetic_energy_of_fixed_flow(flow, x)
         return energies + batch.score_function_surrogate(energies, flow.log_prob(x))
 
     def _validation_losses(self, flow: CNF, n: int, generator: torch.Generator) -> Tensor:
@@ -90,6 +88,24 @@ class Schrodinger(Equation):
 
     def _loss_scale(self, loss: float) -> float:
         return max(abs(loss), 1e-3) / 30
+
+    def _potential(self, x: Tensor) -> Tensor:
+        values = guarded("objective.potential", self.potential, x)
+        return shaped("The potential", values, (len(x),), (len(x), 1)).reshape(len(x))
+
+    def _kinetic_energy(self, flow: CNF, x: Tensor) -> Tensor:
+        directions = self._scaled_axes(flow.event_shape, torch.as_tensor(x))
+        found = flow.directional_derivatives(x, directions)
+        return -found.second[..., 0] / 4 - found.first.square().sum(-1) / 8
+
+    def _kinetic_energy_of_fixed_flow(self, flow: CNF, x: Tensor) -> Tensor:
+        """Return the local kinetic energy, with a gradient in the masses alone."""
+        with torch.no_grad():
+            if not self.masses.requires_grad:
+                return self._kinetic_energy(flow, x)
+            _, first, second, _ = flow.directional_derivatives(x, curvature="each")
+        inverse_masses = self._scaled_axes(flow.event_shape, x).square().sum(0).flatten()
+        return -(second / 4 + first.square() / 8) @ inverse_masses
 
     def _scaled_axes(self, event: tuple[int, ...], like: Tensor) -> Tensor:
         """Return the axes divided by the roots of their masses, `(dim, *event)`."""

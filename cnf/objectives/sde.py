@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from cnf.calculus.user_functions import guarded, tolerating
 from cnf.checks import shaped
 from cnf.errors import InputError, quoted
 from cnf.objectives.diffusion import diffusion_at
@@ -196,11 +197,12 @@ class Paths:
         """Return b, and D as `(1 or dim, 1 or paths)` or `(dim, dim, 1 or paths)`."""
         shape = (x.shape[1], *self.event)
         t = t.to(x.dtype) if self.frozen_at is None else x.new_full(t.shape, self.frozen_at)
-        drift = shaped("The drift", self.process.drift(t[:, None], x.T.reshape(shape)), shape)
-        drift = drift.detach().to(x.dtype).flatten(1).T.contiguous()
-        if self.constant:
-            return drift, self.constant[0]
-        found = diffusion_at(self.process.diffusion, t[:, None], x.T, self.event, order=0)
+        with tolerating(1):  # A step that meets a NaN is tried again, shorter.
+            drift = guarded("objective.drift", self.process.drift, t[:, None], x.T.reshape(shape))
+            drift = shaped("The drift", drift, shape).detach().to(x.dtype).flatten(1).T.contiguous()
+            if self.constant:
+                return drift, self.constant[0]
+            found = diffusion_at(self.process.diffusion, t[:, None], x.T, self.event, order=0)
         return drift, found.values.detach().movedim(0, -1).contiguous()
 
     def _noise(self, diffusion: Tensor, like: Tensor) -> Tensor:

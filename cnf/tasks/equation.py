@@ -10,12 +10,14 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from cnf.calculus.diagnostics import DerivativeError
 from cnf.calculus.directions import UNDEFINED_DERIVATIVE
+from cnf.calculus.user_functions import guarded
 from cnf.config.limits import require_room_to_train
 from cnf.config.references import blaming
 from cnf.config.root import Config, resolve
 from cnf.data.columns import Columns, ModelledColumn
-from cnf.errors import InputError, quoted, suggestion
+from cnf.errors import InputError, notify, quoted, suggestion
 from cnf.flow.model import CNF
 from cnf.flow.transforms import ColumnTransform
 from cnf.objectives.base import Equation, EquationObjective
@@ -126,7 +128,11 @@ class EquationTask(Task, Generic[_Equation]):
     @torch.no_grad()
     def report(self, run: Run) -> dict[str, Any]:
         flow = saved_flow(run).flow()
-        solution = self.measure(flow, self.config.train.evaluation_samples)
+        try:
+            solution = self.measure(flow, self.config.train.evaluation_samples)
+        except DerivativeError as error:  # which training may not have needed
+            advice = f"Its error cannot be measured. {error}"
+            return {"solution": {"converged": False, "advice": advice}}
         if not solution.get("converged", True):
             solution["advice"] = self.advice(solution)
         return {"solution": solution}
@@ -154,8 +160,7 @@ def finite(value: float | Tensor) -> float | None:
 def _try_out(call: TrialCall, x: Tensor) -> None:
     """Call a function at the points x before training does, and name what is wrong with it."""
     key, shapes = f"objective.{call.key}", call.shapes
-    with blaming(f"{key} failed on points of shape {tuple(x.shape)}"):
-        result = call.function(*(argument.clone() for argument in call.arguments))
+    result = guarded(key, call.function, *call.arguments)
     if not isinstance(result, Tensor) or tuple(result.shape) not in shapes:
         got = (
             f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
@@ -166,13 +171,24 @@ def _try_out(call: TrialCall, x: Tensor) -> None:
         )
     if result.dtype != x.dtype:
         raise InputError(f"{key} returned {result.dtype} for {x.dtype} points; end it with .to(x).")
-    if not result.isfinite().all():
-        rows = result.isfinite().logical_not().nonzero()
-        point = x[rows[0, 0] if result.shape[:1] == x.shape[:1] else 0]
-        raise InputError(
-            f"{key} is NaN or infinite at x = {quoted([round(u, 4) for u in point.tolist()])}; "
-            "make it finite everywhere, or bound the coordinates in model.transform."
+    if result.shape[:1] == x.shape[:1] and _mixes_points(call, result):
+        notify(
+            f"{key} gives a point another value in another batch, so it mixes the points or their "
+            "times, and the equation is not the one meant; reduce over the last axis only."
         )
+
+
+@torch.no_grad()
+def _mixes_points(call: TrialCall, result: Tensor) -> bool:
+    """Say whether the later rows change when the earlier ones are replaced, and not by chance."""
+    half = len(result) // 2
+
+    def changes(arguments: list[Tensor]) -> bool:
+        again = guarded(f"objective.{call.key}", call.function, *arguments)
+        return bool((again - result)[half:].abs().max() > 1e-4 * result.abs().max())
+
+    others = [torch.cat([part[-half:], part[half:]]) for part in call.arguments]
+    return changes(others) and not changes(call.arguments)
 
 
 def _coordinates(config: Config, dim: int) -> Columns:

@@ -43,8 +43,8 @@ class GroundStateTask(EquationTask[Schrodinger]):
             for index in range(n // size):
                 report(index * size / n, "")
                 x = _sobol_samples(flow, size, generator)
-                groups.append(atom.local_energy(flow, x.clone()))
-                potentials.append(atom.potential(x).reshape(size))
+                groups.append(atom.local_energy(flow, x))
+                potentials.append(atom._potential(x))
         energies = torch.stack(groups).cpu().double()
         found = with_error("energy", Estimate.of(energies.mean(1)))
         found |= {"energy_variance": finite(energies.var()), "samples": energies.numel()}

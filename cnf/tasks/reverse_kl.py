@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cnf.calculus.user_functions import tolerating
 from cnf.config.objectives import ReverseKLConfig
-from cnf.config.references import blaming
-from cnf.errors import InputError, notify
+from cnf.errors import FunctionError, notify
 from cnf.flow.model import CNF
 from cnf.objectives.reverse_kl import FEWEST_EFFECTIVE, ReverseKL, evidence_of, tail_index
 from cnf.problems.catalog import GaussianMixture
@@ -81,8 +81,8 @@ class ReverseKLTask(EquationTask[ReverseKL]):
         """Search for mass that the samples left out, unless the target fails far from them."""
         particles = min(max(len(log_weights) // 8, 32), 2048)
         try:
-            with blaming("objective.target failed far from the flow's samples"):
+            with tolerating(1):  # A NaN there counts as zero density.
                 return self.equation._unseen_mass(flow, log_weights, particles, generator)
-        except InputError as error:
-            notify(f"Missed modes could not be sought. {error}")
+        except FunctionError as error:
+            notify(f"Missed modes could not be sought far from the flow's samples. {error}")
             return None

@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Protocol
 
+from cnf.errors import FunctionError
 from cnf.fields.mlp import MLP
 from cnf.flow.transforms import ColumnTransform
 from cnf.objectives.distributed import ProcessGroup
 from cnf.progress import Report
 from cnf.training.schedule import Budget
 
-Status = Literal["finished", "interrupted", "diverged"]
+Status = Literal["finished", "interrupted", "diverged", "failed"]
 
 
 class Fitted(NamedTuple):
@@ -40,6 +41,8 @@ class Trainer(ABC):
         self.finished = False
         self.diagnosis = ""
         """Why it diverged."""
+        self.failure: FunctionError | None = None
+        """How a function of the user's failed."""
         self.log: list[dict[str, float | None]] = []
         """The rows of `log.csv`. One of them has the `best_step`."""
 

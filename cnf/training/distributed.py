@@ -76,6 +76,15 @@ def from_leader(group: ProcessGroup, decide: Callable[[], _Result]) -> _Result:
     return outcome[0]
 
 
+def first_error(group: ProcessGroup, own: _Result | None) -> _Result | None:
+    """Return the error of this process, or else of the first that has one."""
+    if group.size == 1:
+        return own
+    errors: list[Any] = [None] * group.size
+    distributed.all_gather_object(errors, own)
+    return own or next((error for error in errors if error is not None), None)
+
+
 def all_reduce(group: ProcessGroup, tensors: Sequence[Tensor]) -> None:
     """Replace each tensor by its sum over the processes, in one message."""
     if group.size > 1:

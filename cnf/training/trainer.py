@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cnf._torch_compat import foreach_mul_, foreach_norm
 from cnf.config.root import TrainConfig
-from cnf.errors import InputError
+from cnf.errors import FunctionError, InputError
 from cnf.flow.model import CNF
 from cnf.objectives.base import Objective
 from cnf.objectives.distributed import PeerError, ProcessGroup
@@ -66,13 +66,8 @@ class Descent:
             loss = self.objective.loss(self.flow, self._generator, spent, self.group)
             loss.backward()
             self.group.confirm(loss, failed=False)
-        except SolverError as error:
-            self.group.confirm(self.weights[0], failed=True)
-            self._synchronize_generator()
-            raise BadBatchError(f"the solver failed ({type(error).__name__})") from None
-        except PeerError:
-            self._synchronize_generator()
-            raise BadBatchError("the solver failed in another process") from None
+        except (SolverError, FunctionError, PeerError) as error:
+            raise self._agreed(error) from error.__cause__
         except AdjointError as error:
             raise InputError(f"solver.adjoint does not suit this training. {error}") from None
         loss = loss.detach()
@@ -102,9 +97,18 @@ class Descent:
         self._generator.set_state(state["generator"])
         self.objective.load_state_dict(state["objective"])
 
-    def _synchronize_generator(self) -> None:
-        """Take the leader's random state: a process that failed early has made fewer draws."""
+    def _agreed(self, error: Exception) -> Exception:
+        """Return what every process raises, once a batch has failed in any of them."""
+        if not isinstance(error, PeerError):
+            self.group.confirm(self.weights[0], failed=True)
+        # A process that failed early has made fewer draws than the leader.
         self._generator.set_state(distributed.from_leader(self.group, self._generator.get_state))
+        own = error if isinstance(error, FunctionError) else None
+        if (fault := distributed.first_error(self.group, own)) is not None:
+            return fault
+        if isinstance(error, PeerError):
+            return BadBatchError("the solver failed in another process")
+        return BadBatchError(f"the solver failed ({type(error).__name__})")
 
 
 def clip(loss: Tensor, gradients: list[Tensor]) -> float:
@@ -170,6 +174,8 @@ class DescentTrainer(Trainer):
             if self.group.size > 1:
                 raise  # The others are in the middle of an exchange.
             status = "interrupted"  # within a step, so the last checkpoint has to do
+        except FunctionError as error:
+            status, self.failure = "failed", error
         try:
             if self.step > self.schedule.validated_step:
                 self._validate()
@@ -178,6 +184,9 @@ class DescentTrainer(Trainer):
                 checkpoint(self, now=True)
         except KeyboardInterrupt:
             status = "interrupted"
+        except FunctionError as error:
+            if status != "interrupted":
+                status, self.failure = "failed", self.failure or error
         self.validator.restore_best()
         return status
 

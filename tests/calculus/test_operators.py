@@ -1,3 +1,4 @@
+import math
 from itertools import pairwise
 
 import pytest
@@ -92,7 +93,6 @@ UNTRACEABLE = {
     "custom function": Cube.apply,
     "assignment": assigns_to_a_constant,
     "write through a view": writes_through_a_view,
-    "write to the input": writes_to_its_input,
     "autograd inside": calls_autograd,
     "complex numbers": lambda x: torch.fft.fft(x.sin()).real ** 2,
     "distribution": lambda x: torch.distributions.StudentT(3.0, validate_args=True).log_prob(x),
@@ -106,7 +106,7 @@ def test_code_that_jets_cannot_follow_takes_autodiff(name, monkeypatch):
     before = x.detach().clone()
 
     def fn(x):
-        return layer(UNTRACEABLE[name](x if "input" in name else layer(x))).sin().sum(-1)
+        return layer(UNTRACEABLE[name](layer(x))).sin().sum(-1)
 
     with pytest.warns(UserWarning, match="cannot follow"):
         found = cnf.laplacian(fn, x)
@@ -114,6 +114,16 @@ def test_code_that_jets_cannot_follow_takes_autodiff(name, monkeypatch):
     assert torch.equal(x, before)
     assert_close(found, expected)
     assert_same_gradients(found.square().sum(), expected.square().sum(), [x, *layer.parameters()])
+
+
+def test_a_function_may_write_to_its_input():
+    x = points(4, 3).requires_grad_()
+    before = x.detach().clone()
+    found = cnf.laplacian(lambda x: writes_to_its_input(x).sin().sum(-1), x)
+    expected = oracle.derivatives_of(lambda x: writes_to_its_input(x.clone()).sin().sum(-1), x)
+    assert torch.equal(x, before)
+    assert_close(found, expected.laplacian)
+    assert_same_gradients(found.square().sum(), expected.laplacian.square().sum(), [x])
 
 
 def test_a_once_differentiable_function_is_refused():
@@ -185,3 +195,23 @@ def test_the_safe_form_of_pair_distances():
 def test_bad_input_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [
+        (lambda x: x ** torch.arange(4.0), [2, 8]),
+        (lambda x: x.pow(torch.arange(4)), [2, 8]),
+        (lambda x: x.clone().pow_(torch.arange(4.0)), [2, 8]),
+        (lambda x: torch.float_power(x, torch.arange(4.0)), [2, 8]),
+        (lambda x: (x[..., None] ** torch.arange(4.0)).sum(-1), [8, 32]),
+        (lambda x: (x[:, :1] + 1) ** x[:, :1], [2, 1.5 + 2 * (math.log(2) + 0.5) ** 2]),
+        (lambda x: torch.tensor([0.0, 1, 1, math.e]) ** (x + 1), [math.e, math.e**2]),
+        (lambda x: torch.logaddexp(x[:, :1] ** 2 + 900, -900 * x[:, :1]), [2, 2]),
+    ],
+)
+def test_laplacians_where_torchs_own_second_derivatives_fail(fn, expected):
+    x = torch.tensor([[0.0] * 4, [1.0] * 4], requires_grad=True)
+    found = cnf.laplacian(lambda x: fn(x).sum(1), x)
+    assert found.tolist() == pytest.approx(expected, rel=1e-5)
+    assert torch.autograd.grad(found.sum(), x)[0].isfinite().all()
