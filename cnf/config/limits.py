@@ -1,12 +1,42 @@
-"""Lower bounds on a training's memory, so that what can never fit is refused at once."""
+"""Limits on a training's numbers and memory, so that what can never work is refused at once."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
 
 from cnf.config.root import Config
+from cnf.config.sections import Section
 from cnf.data.columns import Columns
 from cnf.data.memory import require_memory
+from cnf.errors import InputError
 
 _COPIES_OF_WEIGHTS = 6  # with their gradient, two moments, their average and the best so far
 _COPIES_OF_LAYERS = 4  # a layer's input, value and slope, and a gradient
 _SMALLEST = {"model": {"hidden": [], "time_degree": 1, "affine": False}, "train": {"batch_size": 1}}
+# Keys that may be as large as one likes, and keys by which training divides.
+_UNBOUNDED = {"seconds", "checkpoint_seconds", "max_step_size", "masses", "weights"}
+_DIVISORS = {"t1", "masses", "scale"}
+
+
+def require_usable_numbers(config: Config) -> None:
+    """Refuse numbers whose squares the config's dtype cannot hold, and steps that cannot arrive."""
+    span = torch.finfo(getattr(torch, config.dtype))
+    for key, value in _numbers(config.replace(data=None), ""):
+        name = key.rpartition(".")[2]
+        large = abs(value) > span.max**0.5 and name not in _UNBOUNDED
+        if large or (name in _DIVISORS and value < span.tiny**0.5):
+            wider = ", or set dtype to float64" if config.dtype == "float32" else ""
+            raise InputError(
+                f"{key} is {value:g}, which is too {'large' if large else 'small'} to square in "
+                f"{config.dtype}; bring it nearer to 1{wider}."
+            )
+    solver, length = config.solver, config.model.t1 / config.model.blocks
+    if solver.max_step_size and length / solver.max_step_size > solver.max_steps:
+        raise InputError(
+            f"{solver.max_steps:,} steps of solver.max_step_size cannot cross a block of length "
+            f"{length:g}; raise it, or solver.max_steps."
+        )
 
 
 def require_room_to_train(config: Config) -> None:
@@ -44,6 +74,25 @@ def _require_room_for_batch(config: Config, dim: int, batch: int) -> None:
         f"A batch of {batch:,} samples",
         "lower train.batch_size",
     )
+    directions = 2 * (config.objective.options.get("directions") or 0)
+    for key, count in ("objective.directions", directions), ("trace.probes", config.trace.probes):
+        require_memory(
+            batch * dim * (count or 0) * _itemsize(config),
+            f"The random vectors of {batch:,} samples",
+            f"lower {key} or train.batch_size",
+        )
+
+
+def _numbers(value: Any, key: str) -> Iterator[tuple[str, float]]:
+    """Yield each real number with its key, but for those in mappings: bounds and `parameters`."""
+    if isinstance(value, float):
+        yield key, value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _numbers(item, key)
+    elif isinstance(value, Section):
+        for name, item in value:
+            yield from _numbers(item, f"{key}.{name}" if key else name)
 
 
 def _on_host(config: Config) -> bool:

@@ -17,6 +17,7 @@ from cnf.config.types import (
     Matrix,
     Numbers,
     Positive,
+    Repeats,
     Sizes,
     Source,
     Weight,
@@ -258,7 +259,7 @@ class FokkerPlanckConfig(ObjectiveConfig):
     stationary: bool = Field(False, description="Solve for the density that does not change.")
     matching_weight: Weight = Field(1.0, description="The weight of the velocity's squared error.")
     residual_weight: Weight = Field(0.0, description="The weight of log p's squared residual.")
-    directions: Count | None = Field(
+    directions: Repeats | None = Field(
         None, description="Estimate the residual's curvature from this many random directions."
     )
     robust: bool = Field(True, description="Errors above the batch's mean count linearly.")

@@ -11,7 +11,7 @@ from cnf.config.data import DEFAULT_TOY_ROWS, DataConfig
 from cnf.config.model import ModelConfig
 from cnf.config.objectives import LikelihoodConfig, ObjectiveConfig
 from cnf.config.sections import OneOf, Section, chosen
-from cnf.config.types import Count, Fraction, Positive, Weight, Whole, choice, or_auto
+from cnf.config.types import Count, Fraction, Positive, Repeats, Weight, Whole, choice, or_auto
 from cnf.errors import InputError, listing, quoted
 from cnf.flow.estimators import NOISES, Estimator, Hutchinson, HutchPlusPlus
 from solvers import Solver
@@ -33,7 +33,9 @@ class SolverConfig(Section):
         f"{listing(f'`{name}`' for name in TABLEAUS)}, `torchdiffeq:NAME` or `scipy:NAME`. "
         "With adaptive steps, the default is `tsit5`."
     )
-    steps: Annotated[Count | Literal["auto"] | None, or_auto("a whole number above 0")] = chosen(
+    steps: Annotated[
+        Repeats | Literal["auto"] | None, or_auto("a whole number from 1 to 100,000")
+    ] = chosen(
         "Equal steps for each block; `auto` adds steps as needed. `null` takes adaptive ones, and "
         "is the default if another key speaks of those."
     )
@@ -78,7 +80,7 @@ class TraceConfig(Section):
     kind: Annotated[str, choice(["exact", *_ESTIMATORS])] = Field(
         "exact", description="How training steps get the divergence. Figures use the exact one."
     )
-    probes: Count | None = chosen(
+    probes: Repeats | None = chosen(
         "Random vectors for each row: at least and by default 1, or 2 for `hutchplusplus`."
     )
     noise: Annotated[str, choice(NOISES)] | None = chosen(
@@ -111,7 +113,7 @@ class TrainConfig(Section):
     seconds: Positive | None = Field(
         None, description="Stop after this much wall-clock time, compiling and validation included."
     )
-    effort: Annotated[Positive, Field(le=100)] = Field(
+    effort: Annotated[Positive, Field(ge=0.001, le=100)] = Field(
         1.0,
         description="Multiplies the work and the accuracy that a Fokker-Planck run chooses for "
         "itself.",

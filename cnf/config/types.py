@@ -133,6 +133,7 @@ def _listed(value: Any) -> Any:
 
 Whole = Annotated[int, BeforeValidator(_whole_number)]
 Count = Annotated[Whole, Field(ge=1)]
+Repeats = Annotated[Whole, Field(ge=1, le=10**5)]  # of what every solve does again
 Number = Annotated[float, BeforeValidator(_number)]
 Positive = Annotated[Number, Field(gt=0, allow_inf_nan=False)]
 Weight = Annotated[Number, Field(ge=0, allow_inf_nan=False)]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from cnf.config.limits import require_usable_numbers
 from cnf.config.root import Config
 from cnf.errors import InputError
 from cnf.experiment import resume
@@ -47,6 +48,7 @@ def prepare(
     config: Config, budget: Budget, group: ProcessGroup, folder: Path, checkpoint: State | None
 ) -> TrainingJob:
     """Return the job that a config asks for, and refuse a checkpoint made with another."""
+    require_usable_numbers(config)
     task = TASKS[config.objective.kind](config)
     config, fingerprint = task.config, resume.fingerprint_of(task)
     budget.steps, budget.seconds = config.train.steps, config.train.seconds
