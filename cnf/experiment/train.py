@@ -218,8 +218,14 @@ def _conclude(
                 log.clear_events(folder)
             for doubt in trainer.doubts():
                 notify(doubt)
+            solution = run.metrics.get("solution") or {}
+            if not solution.get("converged") and (gain := trainer.late_gain()):
+                notify(
+                    "The flow was still improving when its budget ended: the validation loss fell "
+                    f"by {gain:.2g} in the second half; raise train.{trainer.limit_reached()}."
+                )
             draw_figures(run)
-            if advice := (run.metrics.get("solution") or {}).get("advice"):
+            if advice := solution.get("advice"):
                 notify(f"The run has not converged. {advice}")
             return run
     except KeyboardInterrupt:

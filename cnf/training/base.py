@@ -70,6 +70,10 @@ class Trainer(ABC):
         """Return what the user should hear about a training that has finished."""
         return []
 
+    def late_gain(self) -> float | None:
+        """Return the fall of the loss in the second half, if it was still falling at the end."""
+        return None
+
     @abstractmethod
     def limit_reached(self) -> str:
         """Name the key of `train` that ended it."""

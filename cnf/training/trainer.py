@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +28,8 @@ _RUNAWAY_GAP = 0.25
 _MOST_AUTOMATIC_STEPS = 32
 _MOST_SKIPS_IN_A_ROW = 20
 _GRADIENT_NORM_LIMIT = 10.0
+# A late gain counts if it is large, in nats, or else noticeable and a good share of the whole.
+_LARGE_GAIN, _NOTICEABLE_GAIN, _SHARE_OF_GAIN = 0.05, 0.005, 0.25
 
 
 class BadBatchError(Exception):
@@ -200,6 +203,18 @@ class DescentTrainer(Trainer):
         if self.stalled:
             return "patience"
         return "steps" if self.step >= (self.budget.steps or math.inf) else "seconds"
+
+    def late_gain(self) -> float | None:
+        # The rate's fall flattens the end of every curve, so the last steps alone say nothing.
+        if self.stalled or self.best_step < 0.9 * self.step:
+            return None
+        rows = np.array([(row["step"], row["validation_loss"]) for row in self.log], dtype=float)
+        steps, losses = rows[np.isfinite(rows[:, 1])].T
+        best = np.minimum.accumulate(losses)
+        gain = float(np.interp(self.step / 2, steps, best) - best[-1])
+        scale = self.objective.loss_scale(self.validator.best_loss)
+        share = max(_SHARE_OF_GAIN * (best[0] - best[-1]), _NOTICEABLE_GAIN * scale)
+        return gain if gain > min(_LARGE_GAIN * scale, share) else None
 
     def doubts(self) -> list[str]:
         doubts = []

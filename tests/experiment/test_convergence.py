@@ -117,3 +117,28 @@ def test_a_missed_mode_is_found_though_the_weights_are_even():
     assert solution["unseen_share"] == pytest.approx(0.5, abs=0.2)
     assert (solution["converged"], solution["log_z_standard_error"]) == (False, None)
     assert "of the target's mass" in notices
+
+
+def test_a_flow_that_is_still_improving_says_so_until_it_has_settled(quick):
+    settings = quick(train={"steps": 6})
+    run, notices = train(settings)
+    assert "still improving when its budget ended" in notices
+    assert "raise train.steps" in notices
+    settings["train"]["steps"] = 150
+    longer, notices = train(settings, resume=True)
+    assert "still improving" not in notices
+    before, after = (each.metrics["validation"]["mean_log_prob"] for each in (run, longer))
+    assert after > before + 0.05
+
+
+def test_a_flow_that_starts_at_its_best_is_not_improving(quick):
+    settings = quick(data={"path": torch.randn(4000, 2)}, model={"transform": "warp"})
+    assert "still improving" not in train(settings)[1]
+
+
+def test_an_equation_is_still_improving_only_if_it_has_not_converged():
+    settings = config(lambda t, x: 1 - x)
+    settings["train"] |= {"learning_rate": 0.02, "steps": 6}
+    assert "still improving" in train(settings)[1]
+    settings["objective"]["tolerance"] = 0.9
+    assert "still improving" not in train(settings, overwrite=True)[1]
