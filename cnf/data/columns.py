@@ -9,7 +9,9 @@ from pydantic import BaseModel, Field
 
 from cnf.data.cells import find_label, label
 from cnf.data.table import Table
-from cnf.errors import InputError, counted, listing, quoted, suggestion
+from cnf.errors import InputError, counted, listing, notify, quoted, suggestion
+
+_FAR_CONTEXT = 30
 
 
 class ModelledColumn(BaseModel):
@@ -132,9 +134,18 @@ class Columns(BaseModel):
         for position in self.positions(table, self.numeric_names):
             if not all(np.isfinite(part.parsed(position)).all() for part in table.parts()):
                 table.numbers(position)
-        given = self.positions(table, self.context_names)
-        for part in table.parts():
-            self._encoded(part, given)
+        self.check_context(table)
+
+    def check_context(self, table: Table) -> None:
+        """Refuse an unusable context, and name values at which the flow can only extrapolate."""
+        for column, at in zip(self.context, self.positions(table, self.context_names), strict=True):
+            far = [abs(column.encode(part, at)).max(1) > _FAR_CONTEXT for part in table.parts()]
+            if len(rows := np.flatnonzero(np.concatenate(far))):
+                notify(
+                    f"{table.source}: context column {quoted(column.name)} is over {_FAR_CONTEXT} "
+                    f"standard deviations from its mean in training ({table.row_names(rows)}), "
+                    "where results are extrapolated; look there for a wrong value."
+                )
 
     def parts(self, table: Table) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
         """Yield the points and the encoded context of each of a table's parts."""

@@ -43,7 +43,7 @@ _SMALLER = "use fewer of its rows or columns"
 
 
 def read_table(source: Any, form: TableFormat | None = None, *, bytes_per_cell: int = 0) -> Table:
-    """Read a path, a data frame, an array, a tensor or a mapping from names to columns.
+    """Read a path, a data frame, an array, a tensor, or a mapping of columns or of each row.
 
     A file is refused early if the caller's `bytes_per_cell` could not fit in memory.
     """
@@ -58,6 +58,8 @@ def read_table(source: Any, form: TableFormat | None = None, *, bytes_per_cell: 
         return _from_frame(pd.DataFrame(source), "the data frame")
     if isinstance(source, Mapping):
         return _from_columns(source, "the table")
+    if isinstance(source, list | tuple) and source and all(isinstance(r, Mapping) for r in source):
+        return _from_frame(pd.DataFrame(list(source)), "the table")
     if hasattr(source, "column_names") or hasattr(source, "get_columns"):  # Arrow's, or Polars'
         names = getattr(source, "column_names", None) or source.columns
         return _from_columns({name: source[name] for name in names}, "the table")

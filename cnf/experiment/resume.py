@@ -43,6 +43,14 @@ def fingerprint_of(task: Task) -> Fingerprint:
     }
 
 
+def same_settings(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Whether two configs, as YAML gives them, agree but for their paths and budgets."""
+    first, second = _flattened(one), _flattened(other)
+    return first.keys() == second.keys() and all(
+        first[key] == second[key] for key in first.keys() - _FREE_KEYS
+    )
+
+
 def difference(before: Fingerprint, now: Fingerprint) -> str | None:
     """Say how `now` departs from `before`. A key that a later release adds is no departure."""
     changed = [

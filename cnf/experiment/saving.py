@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Self
 
 import safetensors.numpy
+import yaml
 
 from cnf.config.loading import dump_config
 from cnf.errors import notify, option
 from cnf.experiment.job import TrainingJob
+from cnf.experiment.resume import same_settings
 from cnf.runs import format as layout
 from cnf.runs import log
 from cnf.runs.run import Run, saved_arrays, saved_flow
@@ -82,7 +84,7 @@ def is_saved_whole(run: Run, job: TrainingJob) -> bool:
     return (
         all((run.folder / name).is_file() for name in (layout.LOG, layout.TRAINING_FIGURE))
         and all((run.folder / name).read_bytes() == content for name, content in expected.items())
-        and bool(run.config)
+        and same_settings(run.config, yaml.safe_load(dump_config(job.task.config, run.folder)))
         and is_well_formed(run.metrics)
         and (run.metrics.get("status"), run.metrics["steps"]) == ("finished", job.trainer.step)
     )

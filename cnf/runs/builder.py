@@ -183,6 +183,8 @@ def read_flow(
         raise InputError(f"{folder} holds its base itself; do not pass one.")
     with layout.reading(folder / layout.WEIGHTS) as path:
         weights.load_state_dict(safetensors.torch.load(layout.verified_bytes(path, manifest)))
+        if not all(weight.isfinite().all() for weight in weights.parameters()):
+            raise ValueError("a weight is not finite")  # all that shows without a checksum
     return SavedFlow(manifest, weights.to(device), own_base)
 
 

@@ -73,6 +73,8 @@ class TableEvaluator:
                 f"The run was trained without context columns; leave {option('context')} out."
             )
         self._check_time(t)
+        if table is not None:
+            self.columns.check_context(table)
         total = int(n) * (1 if table is None else len(table))
         encoded = None if table is None else self.columns.encode_context(table)
         self.expect(total)

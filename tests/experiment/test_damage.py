@@ -96,12 +96,53 @@ def test_the_density_is_right_or_the_file_is_named(config, name):
 @pytest.mark.parametrize("name", FILES)
 def test_resuming_mends_it(config, name):
     whole = cnf.train(config, "whole")
-    for damage in ("missing", *(() if name.endswith("png") else ("zeroed at its end",))):
+    for damage in ("missing", *(() if name.endswith("png") else ("zeroed at its end", "cut"))):
         damaged_copy(name, damage)
         run = cnf.train(config, "copy", resume=True)
         assert run.metrics["test"] == whole.metrics["test"]
         for each in {*FILES} - {"metrics.json"}:
             assert Path("copy", each).read_bytes() == Path("whole", each).read_bytes()
+
+
+OBJECTIVES = {
+    "fokker_planck": {"drift": "ornstein_uhlenbeck", "diffusion": 0.5, "time_points": 2},
+    "ground_state": {"potential": "quartic"},
+    "reverse_kl": {"target": lambda x: -((x - 1) ** 2).sum(-1)},
+}
+
+
+@pytest.mark.usefixtures("blank_figures")
+@pytest.mark.parametrize("kind", OBJECTIVES)
+def test_an_equations_run_is_mended_too_and_no_command_gives_a_traceback(kind):
+    config = {
+        "model": {"dim": 1, "hidden": [4]},
+        "objective": {"kind": kind, **OBJECTIVES[kind]},
+        "solver": {"method": "midpoint", "steps": 2},
+        "train": {"steps": 2, "batch_size": 8, "evaluation_samples": 32},
+    }
+    whole = cnf.train(config, "whole")
+    for seed, name in enumerate((*NEEDED, *RECORDS, "data.safetensors")):
+        damaged_copy(name, ("cut", "missing")[(seed + len(kind)) % 2], seed)
+        for command in ("evaluate copy", "sample copy -n 1 --out out.csv --overwrite"):
+            fails = name in NEEDED or (name, command) == ("metrics.json", "evaluate copy")
+            with pytest.raises(SystemExit, match=f"^{int(fails)}$"):
+                main(command.split())
+        cnf.train(config, "copy", resume=True)
+        assert cnf.Run.open("copy").evaluate() == whole.evaluate()
+        for each in {*FILES} - {"metrics.json"}:
+            assert Path("copy", each).read_bytes() == Path("whole", each).read_bytes()
+
+
+@pytest.mark.parametrize("damage", ["missing", "empty", "one bit"])
+def test_either_checkpoint_may_be_lost(config, damage):
+    config["train"]["checkpoint_seconds"] = 1e-9
+    cnf.train(config, "whole")
+    older, newer = sorted(Path("whole/checkpoints").iterdir())
+    for path in older, newer:
+        damaged_copy(path.relative_to("whole"), damage)
+        cnf.train(config, "copy", resume=True)
+        weights = [Path(folder, "weights.safetensors").read_bytes() for folder in ("copy", "whole")]
+        assert weights[0] == weights[1]
 
 
 def test_resuming_mends_weights_that_have_no_checksum(config):
@@ -116,6 +157,13 @@ def test_resuming_mends_weights_that_have_no_checksum(config):
     cnf.train(config, "copy", resume=True)
     weights = [Path(folder, "weights.safetensors").read_bytes() for folder in ("copy", "whole")]
     assert weights[0] == weights[1]
+
+
+def test_weights_of_an_older_run_that_are_not_finite_are_refused(saved):
+    path = saved / "weights.safetensors"
+    path.write_bytes(path.read_bytes()[:-8] + b"\xff" * 8)
+    with pytest.raises(InputError, match=r"weights\.safetensors is damaged"):
+        cnf.load(saved)
 
 
 def test_a_manifest_with_other_spacing_and_line_ends_is_not_damaged(config):

@@ -167,6 +167,13 @@ def test_a_stray_value_in_a_later_table_is_named_or_harmless(saved, column, valu
     assert named or (not result["failed_rows"] and abs(result["mean_log_prob"] - others) < 0.5)
 
 
+def test_a_stray_context_is_named_wherever_it_is_used(saved):
+    run, table = cnf.Run.open(saved), with_cell(pd.read_csv("table.csv").head(6), 4, "dose", -9999)
+    for use in run.log_prob, run.derivatives, lambda rows: run.sample(1, context=rows):
+        with pytest.warns(Notice, match=r"'dose' is over 30 standard deviations .*\(row 5\)"):
+            use(table)
+
+
 def test_a_row_whose_log_density_overflows_is_named_and_counted(saved):
     run, table = cnf.Run.open(saved), pd.read_csv("table.csv").head(30)
     with pytest.warns(Notice, match=r"infinite at 1 row of the data frame \(row 5\)"):

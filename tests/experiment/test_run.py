@@ -145,6 +145,7 @@ ONE_CONTEXT = {"site": "north", "dose": 12.5}
     "context",
     [
         ONE_CONTEXT,
+        [ONE_CONTEXT],
         pd.Series(ONE_CONTEXT),
         {"site": np.str_("north"), "dose": torch.tensor(12.5)},
         {"site": "north", "dose": [12.5]},
