@@ -19,7 +19,7 @@ class InputError(ValueError):
 
 
 class FunctionError(InputError):
-    """A function of the user's that raised, or had no finite value, while a run called it."""
+    """A function of the user's that gave a wrong shape, or in a run raised or was not finite."""
 
 
 class TrainingError(RuntimeError):

@@ -43,10 +43,10 @@ def isolated(function: Callable, *arguments: Any) -> Any:
     return tape.result(result)
 
 
-def guarded(key: str, function: Callable, *arguments: Value, may_vanish: bool = False) -> Any:
+def guarded(key: str, function: Callable, *arguments: Value, zeros: float = 0) -> Any:
     """Call `function(x)` or `function(t, x)` in isolation. `key` is its name in a config.
 
-    With `may_vanish` it is a log-density, which may be -inf.
+    A log-density may be -inf at as many points as `zeros` says.
     """
     tolerated, x = _tolerated.get(), arguments[-1]
     try:
@@ -68,7 +68,7 @@ def guarded(key: str, function: Callable, *arguments: Value, may_vanish: bool = 
             f"{where_and_why(error)}; correct it."
         ) from error
     if tolerated is not None and tolerated < 1 and isinstance(result, Tensor | Jet):
-        _require_finite(key, plain(result), arguments, tolerated, may_vanish)
+        _require_finite(key, plain(result), arguments, tolerated, zeros)
     return result
 
 
@@ -89,6 +89,21 @@ def guarded_draw(key: str, draw: Callable[[torch.Size], Tensor], shape: torch.Si
     return samples
 
 
+def shaped(name: str, result: Any, *shapes: tuple[int, ...]) -> Any:
+    """Check what a user's function returned against the shapes that it may have."""
+    shape = getattr(result, "shape", None)
+    if shape is None or not hasattr(result, "requires_grad") or tuple(shape) not in shapes:
+        got = (
+            f"shape {tuple(result.shape)}"
+            if hasattr(result, "requires_grad")
+            else type(result).__name__
+        )
+        raise FunctionError(
+            f"{name} must return a tensor of shape {shapes[0]}, but returned {got}."
+        )
+    return result
+
+
 def needs_one_time(function: Callable, t: Tensor, x: Tensor) -> bool:
     """Say whether a function raises on these points' own times, but not on one that they share."""
     if not (t.ndim and len(t)):
@@ -106,12 +121,13 @@ def one_time_only(error: Exception) -> str:
 
 
 def _require_finite(
-    key: str, result: Tensor, arguments: tuple[Value, ...], tolerated: float, may_vanish: bool
+    key: str, result: Tensor, arguments: tuple[Value, ...], tolerated: float, zeros: float
 ) -> None:
     result, x = result.detach(), plain(arguments[-1]).detach()
     if not (len(x) and can_read(result)) or result.sum().isfinite():
         return
-    faulty = result.isnan() | (result.isposinf() if may_vanish else result.isinf())
+    vanishes = result.isneginf()
+    faulty = ~result.isfinite() & ~(vanishes & (vanishes.sum() <= zeros))
     faulty = faulty.reshape(len(x) if result.shape[:1] == x.shape[:1] else 1, -1).any(1)
     sizes = x.flatten(1).abs().amax(1)
     faulty = faulty & (sizes < _RUNAWAY)

@@ -14,7 +14,7 @@ from cnf.calculus.tape import outside_inference_mode
 from cnf.calculus.user_functions import naming_failures
 from cnf.config.loading import ConfigSource, load_config
 from cnf.config.root import Config
-from cnf.errors import FunctionError, InputError, Notice, TrainingError, notify, option
+from cnf.errors import FunctionError, InputError, Notice, TrainingError, as_clause, notify, option
 from cnf.experiment.job import TrainingJob, prepare
 from cnf.experiment.resume import request_of
 from cnf.experiment.saving import Checkpointer, is_saved_whole, write_report, write_run
@@ -240,7 +240,7 @@ def _failure(status: Status, trainer: Trainer, outcome: str, again: str) -> Base
         return KeyboardInterrupt(f"Interrupted at step {trainer.step:,}; {outcome}{again}.")
     if trainer.failure is not None:
         stopped = f"Training stopped at step {trainer.step:,} ({outcome})"
-        error = TrainingError(f"{stopped}, because {trainer.failure}")
+        error = TrainingError(f"{stopped}, because {as_clause(trainer.failure)}.")
         error.__cause__ = trainer.failure.__cause__
         return error
     return TrainingError(

@@ -47,7 +47,7 @@ def base_log_prob(base: Distribution | None, z: Value, event: tuple[int, ...]) -
     z = where(inside.reshape(-1, *[1] * len(event)), z, detach(harmless))
 
     def per_sample(u: Value) -> list[Value]:
-        log_prob = guarded("model.base", base.log_prob, u, may_vanish=True)
+        log_prob = guarded("model.base", base.log_prob, u, zeros=math.inf)
         return [log_prob.flatten(1).sum(1) if log_prob.ndim > 1 else log_prob]
 
     with quietly():

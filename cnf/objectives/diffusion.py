@@ -13,6 +13,7 @@ from cnf.calculus.jet import Frame, Jet, Value
 from cnf.calculus.propagation import propagate_checked
 from cnf.calculus.user_functions import guarded
 from cnf.checks import weight
+from cnf.errors import FunctionError
 
 DiffusionLike = float | Sequence[Any] | Tensor | Callable[[Tensor, Tensor], Tensor]
 
@@ -128,13 +129,17 @@ def _in_rows(values: Value, x: Tensor, *, per_sample: bool = False) -> Value:
     batch, dim = x.shape
     if isinstance(values, Real):
         return x.new_full((1, 1), float(values))
+    if not hasattr(values, "shape"):
+        raise FunctionError(
+            f"The diffusion must return a tensor, but returned {type(values).__name__}."
+        )
     shape = tuple(values.shape)
     values = values.to(x.dtype).to(x.device) if isinstance(values, Tensor) else values
     if per_sample and shape in ((batch,), (batch, 1), (batch, dim), (batch, dim, dim)):
         return values[:, None] if len(shape) == 1 else values
     if shape in ((), (1,), (dim,), (dim, dim)):
         return values.reshape(1, *(shape or (1,)))
-    raise ValueError(
+    raise (FunctionError if per_sample else ValueError)(
         f"The diffusion has shape {shape}, but it must be a number, ({dim},) or ({dim}, {dim}); "
         "a function may also give one of them for each sample, with the batch first."
     )

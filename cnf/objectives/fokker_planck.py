@@ -10,8 +10,8 @@ from torch import Tensor
 from cnf.calculus.directions import as_jet, axes
 from cnf.calculus.jet import Frame, Jet, Value
 from cnf.calculus.propagation import propagate_checked
-from cnf.calculus.user_functions import guarded, tolerating
-from cnf.checks import shaped, weight, whole_number
+from cnf.calculus.user_functions import guarded, shaped, tolerating
+from cnf.checks import weight, whole_number
 from cnf.flow.backends import Job
 from cnf.flow.estimators import Hutchinson
 from cnf.flow.model import CNF

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cnf.calculus.user_functions import guarded
-from cnf.checks import shaped, whole_number
+from cnf.calculus.user_functions import guarded, shaped
+from cnf.checks import whole_number
 from cnf.flow.backends import Job
 from cnf.flow.model import CNF
 from cnf.objectives.base import Batch, Equation
@@ -105,9 +105,7 @@ class ReverseKL(Equation):
             n: The number of fresh samples, and so of weights.
             generator: The source of the samples' randomness.
         """
-        with torch.no_grad():
-            x, log_prob = flow.rsample_and_log_prob(n, generator=generator)
-            return self._log_target(x) - log_prob
+        return self._log_weights(flow, n, generator, zeros=math.inf)
 
     def evidence(self, flow: CNF, n: int, *, generator: torch.Generator | None = None) -> Evidence:
         """Estimate log Z by importance sampling. A mode that the flow misses is left out.
@@ -119,6 +117,13 @@ class ReverseKL(Equation):
         """
         n = whole_number("n", n, least=2)
         return evidence_of(self.log_weights(flow, n, generator=generator))
+
+    @torch.no_grad()
+    def _log_weights(
+        self, flow: CNF, n: int, generator: torch.Generator | None, zeros: float
+    ) -> Tensor:
+        x, log_prob = flow.rsample_and_log_prob(n, generator=generator)
+        return self._log_target(x, zeros) - log_prob
 
     @torch.no_grad()
     def _unseen_mass(
@@ -147,19 +152,19 @@ class ReverseKL(Equation):
     def _losses(self, flow: CNF, batch: Batch) -> Tensor:
         x = batch.points(flow)
         with torch.no_grad():
-            aim = self._log_target(x)
+            aim = self._log_target(x, zeros=1)  # A stray sample beyond a wall costs one step.
             aim = flow.log_prob(x, t=0.0).lerp(aim, batch.beta) if batch.beta < 1 else aim
         log_prob = flow.log_prob(x)
         costs = log_prob.detach() - aim
         return costs + batch.score_function_surrogate(costs, log_prob)
 
     def _validation_losses(self, flow: CNF, n: int, generator: torch.Generator) -> Tensor:
-        return -self.log_weights(flow, n, generator=generator)
+        return -self._log_weights(flow, n, generator, zeros=0)
 
     def _jobs(self, *, training: bool) -> tuple[Job, ...]:
         own = (Job("map"), Job("log_prob", gradients=True)) if training else ()
         return Job("log_prob"), *own
 
-    def _log_target(self, x: Tensor) -> Tensor:
-        values = guarded("objective.target", self.target, x)
+    def _log_target(self, x: Tensor, zeros: float = math.inf) -> Tensor:
+        values = guarded("objective.target", self.target, x, zeros=zeros)
         return shaped("The target", values, (len(x),), (len(x), 1)).reshape(len(x))

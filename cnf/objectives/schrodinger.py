@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from cnf._torch_compat import can_read
-from cnf.calculus.user_functions import guarded
-from cnf.checks import shaped, whole_number
+from cnf.calculus.user_functions import guarded, shaped
+from cnf.checks import whole_number
 from cnf.flow.backends import Job
 from cnf.flow.model import CNF
 from cnf.objectives.base import Batch, Equation

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from cnf.calculus.user_functions import guarded, tolerating
-from cnf.checks import shaped
+from cnf.calculus.user_functions import guarded, shaped, tolerating
 from cnf.errors import InputError, quoted
 from cnf.objectives.diffusion import diffusion_at
 

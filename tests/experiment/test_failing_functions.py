@@ -83,11 +83,24 @@ def test_a_function_that_fails_at_any_step_is_named_and_the_best_weights_kept(
     assert ("test_failing_functions.py, line" in message) == (fault == "raises")
     assert isinstance(failure.value.__cause__, KeyError) == (fault == "raises")
     if jobs[0].trainer.best_step:
-        run = cnf.Run.open("run", base=jobs[0].result().own_base)
+        sound = jobs[0].result().own_base and torch.distributions.Normal(0.0, 1.0)
+        run = cnf.Run.open("run", base=sound)
         assert run.metrics["best_step"] == jobs[0].trainer.best_step
         assert run.log_prob(torch.zeros(1, 1)).isfinite().all()
     else:
         assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("spoil", [lambda result: None, lambda result: result[:5]])
+@pytest.mark.parametrize(("role", "objective"), [CASES[index] for index in (0, 1, 4, 6)], ids=str)
+def test_a_function_that_changes_its_shape_late_loses_no_weights(role, objective, spoil):
+    def failing(*arguments):
+        result = SOUND[role](*arguments)
+        return spoil(result) if Path("run/log.csv").exists() and next(calls) > 12 else result
+
+    calls = iter(range(1000))
+    with pytest.raises(cnf.TrainingError, match=f"so far are in run.*because the {role} "):
+        cnf.train(config(objective, steps=50, **{role: failing}), "run")
 
 
 @pytest.mark.parametrize("value", ["float('nan')", "float('inf')", "1 / 0"])
@@ -130,6 +143,23 @@ def test_a_target_that_writes_to_its_argument_trains_its_own_density():
 
     run = cnf.train(config({"kind": "reverse_kl"}, steps=60, target=target) | {"solver": {}})
     assert run.flow.sample(4000).mean() == pytest.approx(1, abs=0.08)
+
+
+def test_a_target_may_vanish_where_samples_are_rare_and_is_named_where_they_are_not():
+    def truncated(wall):
+        def target(x):
+            return (-x.square().sum(1) / 2).masked_fill(x[:, 0] > wall, -math.inf)
+
+        settings = config({"kind": "reverse_kl"}, steps=100, target=target)
+        settings["train"] |= {"evaluation_samples": 16384, "learning_rate": 1e-4}
+        return cnf.train(settings).metrics
+
+    metrics = truncated(3.4)
+    assert metrics["skipped_steps"] > 0
+    mass = math.sqrt(math.pi / 2) * (1 + math.erf(3.4 / math.sqrt(2)))
+    assert metrics["solution"]["log_z"] == pytest.approx(math.log(mass), abs=5e-4)
+    with pytest.raises((cnf.InputError, cnf.TrainingError), match=r"objective.target .* x = \[2"):
+        truncated(2.0)
 
 
 @pytest.mark.parametrize(

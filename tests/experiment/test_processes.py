@@ -79,13 +79,21 @@ def test_a_failure_in_one_process_skips_the_batch_in_both(seen):
 
 @pytest.mark.usefixtures("no_figures")
 @pytest.mark.filterwarnings("ignore:The training solver")
+def test_a_function_that_fails_in_one_process_is_named_in_both(folder, seen):
+    for rank in (0, 1):
+        for process in seen:
+            assert "objective.potential is NaN" in process["function's failure"][rank]
+        assert cnf.Run.open(folder / f"failed/{rank}").metrics["status"] == "failed"
+
+
 def test_both_processes_get_the_run_that_one_would_train(folder, seen):
     alone = cnf.train(folder / "config.yaml")
     assert alone.metrics["best_step"] > 11
     for place, weights in (each["run"] for each in seen):
         assert place == "whole"
         torch.testing.assert_close(weights, alone.flow.state_dict())
-    assert {path.name for path in folder.iterdir() if path.is_dir()} == {"whole", "stopped"}
+    made = {path.name for path in folder.iterdir() if path.is_dir()}
+    assert made == {"whole", "stopped", "failed"}
 
 
 def test_one_process_or_a_sweep_trains_alone_and_says_so(seen):

@@ -82,6 +82,22 @@ def after_one_process_fails(group):
     return faults, gradient(descent), descent.state_dict()["generator"]
 
 
+def after_a_function_fails(group, rank):
+    """A potential turns NaN late in one process. The leader's also meets it in validating."""
+    calls = iter(range(1000))
+
+    def potential(x):
+        broken = group.rank == rank and next(calls) > 12
+        return x.square().sum(1) * (torch.nan if broken else 1)
+
+    config = SMALL | PLANE | {"objective": {"kind": "ground_state", "potential": potential}}
+    config["train"] = SMALL["train"] | {"steps": 30, "validate_every": 2}
+    try:
+        cnf.train(config, f"failed/{rank}")
+    except TrainingError as error:
+        return str(error)
+
+
 def interrupted(group):
     step, steps = Descent.step, iter(range(1, 1000))
 
@@ -142,6 +158,7 @@ def main():
         },
         "failure": after_one_process_fails(group),
         "run": [str(run.folder), run.flow.state_dict()],
+        "function's failure": [after_a_function_fails(group, rank) for rank in (0, 1)],
         "refusal": refused(),
         "leader's failure": after_the_leader_fails(group),
         "interrupt": interrupted(group),
