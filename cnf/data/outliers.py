@@ -36,9 +36,7 @@ def rows_with_outliers(table: Table, columns: Sequence[NumericColumn], *, drop: 
     Outliers in more than a small fraction of the rows may be real, and are only named.
     """
     found = {column.position: find_outliers(column.values, column.bounds) for column in columns}
-    ordinary = np.delete(np.arange(len(table)), np.concatenate(list(found.values())))
-    for position, rows in _off_their_regression(columns, ordinary):
-        found[position] = np.append(found[position], rows)
+    found = _judged_by_regression(columns, found, len(table))
     most, left_out = max(2, _DROPPED_FRACTION * len(table)), np.zeros(len(table), bool)
     for rows in found.values():
         left_out[rows] |= drop and len(rows) <= most
@@ -72,12 +70,32 @@ def find_outliers(
     return np.flatnonzero(far)
 
 
-def _off_their_regression(
-    columns: Sequence[NumericColumn], rows: np.ndarray
-) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield each column that the others predict closely, with the outliers of its residuals.
+def _judged_by_regression(
+    columns: Sequence[NumericColumn], found: dict[int, np.ndarray], rows: int
+) -> dict[int, np.ndarray]:
+    """Revise the outliers of each column that the others predict closely.
 
-    Such a value may lie within its column's range, and still spoil the whitening.
+    A far value is real if it is within `_LEAST_RATIO` of what the rest of its row predicts. One
+    within its column's range may be an outlier of the residuals, and spoil the whitening.
+    """
+    in_row = np.bincount(np.concatenate(list(found.values())), minlength=rows)
+    ordinary, revised = np.flatnonzero(in_row == 0), dict(found)
+    for position, offsets, residuals in _regressions(columns, ordinary):
+        far = found[position]
+        explained = abs(residuals[far]) < (1 - 1 / _LEAST_RATIO) * abs(offsets[far])
+        real = explained & (in_row[far] == 1)
+        off = _beyond_a_gap(residuals[ordinary], _LEAST_RATIO_OF_RESIDUALS)
+        off &= abs(residuals[ordinary]) > _CLOSE_RELATION
+        revised[position] = np.append(far[~real], ordinary[off])
+    return revised
+
+
+def _regressions(
+    columns: Sequence[NumericColumn], rows: np.ndarray
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Yield the position, standardised values and residuals of each closely predicted column.
+
+    The regressions are fitted to `rows`.
     """
     if not 1 < len(columns) <= min(len(rows) / _FEWEST_ROWS_A_COLUMN, _MOST_RELATED_COLUMNS):
         return
@@ -87,16 +105,21 @@ def _off_their_regression(
         centre, scale = sample.mean(0), sample.std(0)
     if not (usable := np.flatnonzero(np.isfinite(scale) & (scale > 0)).tolist()):
         return
+
+    def standardised(i: int) -> np.ndarray:
+        return (columns[i].values - centre[i]) / scale[i]
+
     standard = (sample[:, usable] - centre[usable]) / scale[usable]
     precision = np.linalg.inv(standard.T @ standard / len(some) + _RIDGE * np.eye(len(usable)))
     weights = precision / precision.diagonal()
     close = iqr(standard @ weights, 0) < _CLOSE_RELATION * iqr(standard, 0)
     for axis in np.flatnonzero(close):
-        residuals = np.zeros(len(rows))
-        for weight, i in zip(weights[:, axis], usable, strict=True):
-            residuals += weight * (columns[i].values[rows] - centre[i]) / scale[i]
-        far = _beyond_a_gap(residuals, _LEAST_RATIO_OF_RESIDUALS)
-        yield columns[usable[axis]].position, rows[far & (np.abs(residuals) > _CLOSE_RELATION)]
+        residuals = np.zeros(len(columns[0].values))
+        with np.errstate(over="ignore", invalid="ignore"):  # in the rows of outliers
+            offsets = standardised(usable[axis])
+            for weight, i in zip(weights[:, axis], usable, strict=True):
+                residuals += weight * standardised(i)
+        yield columns[usable[axis]].position, offsets, residuals
 
 
 def _beyond_a_gap(values: np.ndarray, least_ratio: float = _LEAST_RATIO) -> np.ndarray:

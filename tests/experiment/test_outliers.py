@@ -130,6 +130,19 @@ def test_a_value_in_its_columns_range_that_breaks_a_close_relation_is_an_outlier
         assert 7 not in load(with_cell(frame, 7, "b", frame.a[7] + 1)).table_rows
 
 
+def test_a_far_value_that_the_rest_of_its_row_predicts_is_real():
+    rng = np.random.default_rng(0)
+    sugar, alcohol, noise = rng.uniform(-1, 1, (3, 500))
+    sugar[7], alcohol[7], noise[7] = 2.5, -2.5, 25
+    density = sugar - alcohol + 0.1 * noise
+    table = pd.DataFrame({"sugar": sugar, "alcohol": alcohol, "density": density})
+    assert [find_outliers(table[name].to_numpy()).tolist() for name in table] == [[], [], [7]]
+    assert load(table).facts["outlier_rows"] == 0
+    assert load(with_cell(table, 7, "sugar", -1.0)).facts["outlier_rows"] == 1
+    table.loc[7] = -9999, 0, -9999
+    assert load(table).facts["outlier_rows"] == 1
+
+
 @pytest.mark.parametrize(("count", "keys"), [(1, {"outliers": "keep"}), (12, {})])
 def test_outliers_that_are_asked_for_or_common_are_kept_and_named(frame, count, keys):
     frame.loc[: count - 1, "a"] = -9999
