@@ -44,6 +44,17 @@ class Diffusion(NamedTuple):
             return vectors @ self.values[0].T
         return (self.values * vectors[..., None, :]).sum(-1)
 
+    def inverse_square(self, vectors: Tensor) -> Tensor:
+        """Return v' D^-1 v for vectors `(batch, dim)`, or infinity where D is singular."""
+        if self.values.ndim == 2:
+            squares, regular = (vectors.square() / self.values).sum(1), (self.values > 0).all(1)
+        else:
+            root, failed = torch.linalg.cholesky_ex(self.values)
+            columns = vectors.T[None] if len(root) == 1 else vectors[..., None]
+            whitened = torch.linalg.solve_triangular(root, columns, upper=False)
+            squares, regular = whitened.square().sum(1).flatten(), failed == 0
+        return squares.where(regular, torch.inf)
+
     def directions(self, x: Tensor) -> Tensor:
         """Return vectors `(count, *x.shape)` whose outer products add up to D, none all zero."""
         if self.values.ndim == 3:

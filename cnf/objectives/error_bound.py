@@ -1,12 +1,17 @@
-"""The Feynman-Kac bound on the error of a flow q against a Fokker-Planck equation's solution p.
+"""Bounds on the error of a flow q against a Fokker-Planck equation's solution p.
 
 Let R be the residual of log q, X a path of the equation's own process, and W the exponential of R's
-integral along it. Then E[W | X_t] = q / p at X_t, and by Jensen's inequality
+integral along it. By Feynman and Kac, E[W | X_t] = q / p at X_t, and by Jensen's inequality
 
     KL(p || q) <= E[W - 1 - log W],    total variation <= E[max(0, 1 - W)].
 
-The integral takes one random time in each of some spans, for each path. It is thus unbiased however
-R oscillates, and its noise loosens the bound.
+If the flow's velocity misses the equation's by e, then q solves the equation with the drift b + e.
+By Girsanov's theorem and Pinsker's inequality
+
+    KL(p || q) <= E[integral of e' D^-1 e / 4],    total variation <= sqrt(KL / 2).
+
+The first pair serves any D. The second needs no Hessian, so a rough q hardly loosens it. Each
+integral takes one random time in each of some spans, and is thus unbiased however q oscillates.
 """
 
 import copy
@@ -17,9 +22,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Independent, MixtureSameFamily, MultivariateNormal, Normal
 
 from cnf.calculus.diagnostics import DerivativeError
 from cnf.errors import as_clause, counted
+from cnf.fields.mlp import MLP
 from cnf.flow.model import CNF
 from cnf.flow.transforms import ColumnTransform
 from cnf.objectives.equilibrium import Equilibrium, equilibrate
@@ -59,7 +66,7 @@ class Problem(Process, Protocol):
 
     stationary: bool
 
-    def _supported_residual(self, flow: CNF, x: Tensor, t: float | Tensor) -> Tensor: ...
+    def _local_errors(self, flow: CNF, x: Tensor, t: float | Tensor) -> Tensor: ...
 
 
 def no_bound(span: float, problem: str) -> ErrorBound:
@@ -110,12 +117,13 @@ def with_fewest_steps(pde: Problem, flow: CNF, generator: torch.Generator | None
     shares = torch.linspace(1 / _TRIAL_POINTS, 1, _TRIAL_POINTS, dtype=torch.float64)
     t = flow.t1 if pde.stationary else _times_at(shares, flow).to(x).clamp(max=flow.t1)
     x = flow.from_base(x, t=t)
-    exact = pde._supported_residual(flow, x, t)
+    exact = pde._local_errors(flow, x, t)[:, 0]
     quick = copy.copy(flow)
     for steps in (1, 2, 4, 8):
         quick.solver = Solver("rk4", steps=steps)
         try:
-            if (pde._supported_residual(quick, x, t) - exact).abs().sum() <= exact.abs().sum() / 25:
+            change = pde._local_errors(quick, x, t)[:, 0] - exact
+            if change.abs().sum() <= exact.abs().sum() / 25:
                 return quick
         except SolverError:
             continue
@@ -151,13 +159,35 @@ def bound_from_paths(
             bounds=bounds_of(flow),
         )
         points = paths.follow(t)
-        residuals = _along(pde._supported_residual, flow, points, t if mixing is None else None)
+        errors = _along(pde._local_errors, flow, points, t if mixing is None else None)
     except FAILURES as error:
         return no_bound(span, as_clause(error))
-    lost = paths.touched | ~residuals.isfinite().all(0)
-    log_weights = (residuals.double() * lengths).cumsum(0).masked_fill(lost, -math.inf)
+    lost = paths.touched | ~errors[..., 0].isfinite().all(0)
+    log_weights, costs = (errors.double() * lengths[..., None]).cumsum(0).unbind(-1)
+    problem = f"{int(lost.sum()):,} of {counted(n, 'path')} left the flow's support"
+    if lost.sum() > _MOST_LOST_SHARE * n:
+        return no_bound(span, problem)
     # What the process has not forgotten in the span is error that it has not shown either.
-    return _summary(log_weights, span, 1.0 if mixing is None else 1 / (1 - mixing.correlation))
+    factor = 1.0 if mixing is None else 1 / (1 - mixing.correlation)
+    bound = _feynman_kac(log_weights.masked_fill(lost, -math.inf), span, factor)
+    if lost.any():
+        return bound._replace(problem=bound.problem or problem)
+    if mixing is not None or (bound.problem and not _is_continuous(pde, flow)):
+        return bound
+    return _tighter(bound, _girsanov(costs[-1], span))
+
+
+def _is_continuous(pde: Problem, flow: CNF) -> bool:
+    """Whether D q is known to have no jump, which the score at no point would show."""
+    base = flow.base
+    while isinstance(base, Independent | MixtureSameFamily):
+        base = base.base_dist if isinstance(base, Independent) else base.component_distribution
+    return (
+        (base is None or type(base) in (Normal, MultivariateNormal))
+        and all(type(block) is MLP for block in flow.blocks)
+        and (flow.transform is None or isinstance(flow.transform, ColumnTransform))
+        and not callable(pde.diffusion)
+    )
 
 
 def _times_at(shares: Tensor, flow: CNF) -> Tensor:
@@ -169,27 +199,42 @@ def _times_at(shares: Tensor, flow: CNF) -> Tensor:
 
 
 def _along(
-    residual: Callable[[CNF, Tensor, float | Tensor], Tensor],
+    errors: Callable[[CNF, Tensor, float | Tensor], Tensor],
     flow: CNF,
     points: Tensor,
     t: Tensor | None,
 ) -> Tensor:
-    """Return the residuals at `(times, paths, *event)`, by groups that skip all later blocks."""
+    """Return the errors at `(times, paths, *event)`, by groups that skip all later blocks."""
     if t is None:
-        return residual(flow, points.flatten(0, 1), flow.t1).reshape(points.shape[:2])
+        return errors(flow, points.flatten(0, 1), flow.t1).unflatten(0, points.shape[:2])
     groups = min(len(flow.blocks), _GROUPS)
     t = t.to(points).clamp(max=flow.t1)
     pairs = zip(points.chunk(groups), t.chunk(groups), strict=True)
-    found = [residual(flow, x.flatten(0, 1), when.flatten()) for x, when in pairs]
-    return torch.cat(found).reshape(t.shape)
+    found = [errors(flow, x.flatten(0, 1), when.flatten()) for x, when in pairs]
+    return torch.cat(found).unflatten(0, t.shape)
 
 
-def _summary(log_weights: Tensor, span: float, factor: float) -> ErrorBound:
+def _girsanov(costs: Tensor, span: float) -> ErrorBound:
+    """Return the bounds from each path's integral, which only grows with time."""
+    kl, error = float(costs.mean()), float(costs.std()) / math.sqrt(len(costs))
+    if not math.isfinite(kl + error):
+        return no_bound(span, "")
+    variation = math.sqrt(kl / 2)
+    return ErrorBound(kl, error, min(variation, 1.0), error / (4 * variation or 1), span)
+
+
+def _tighter(one: ErrorBound, other: ErrorBound) -> ErrorBound:
+    """Return the lesser of each bound, with its noise counted against it."""
+    kl = min(one, other, key=lambda bound: bound.kl + 2 * bound.kl_standard_error)
+    variation = min(
+        one, other, key=lambda b: b.total_variation + 2 * b.total_variation_standard_error
+    )
+    return variation._replace(kl=kl.kl, kl_standard_error=kl.kl_standard_error)
+
+
+def _feynman_kac(log_weights: Tensor, span: float, factor: float) -> ErrorBound:
     """Return the bounds at the worst times, from log W, `(times, paths)`; -inf for a lost path."""
-    count, lost = log_weights.shape[1], int(log_weights[-1].isinf().sum())
-    problem = f"{lost:,} of {counted(count, 'path')} left the flow's support" if lost else ""
-    if lost > _MOST_LOST_SHARE * count:
-        return no_bound(span, problem)
+    count = log_weights.shape[1]
 
     def estimates(values: Tensor) -> tuple[Tensor, Tensor]:
         return values.mean(1), values.std(1) / math.sqrt(count)
@@ -203,9 +248,13 @@ def _summary(log_weights: Tensor, span: float, factor: float) -> ErrorBound:
         return no_bound(
             span,
             f"the paths' weights average {1 + float(surplus.max()):.2f} in place of 1, as when the "
-            "drift, the diffusion or the base has a jump",
+            "flow's density is rough, or the drift, the diffusion or the base has a jump",
         )
     kl, kl_error = estimates(log_weights.expm1() - log_weights)
+    # The term W - 1 has mean 0. It usually cancels noise, but one huge weight makes it all noise.
+    plain, plain_error = estimates(-log_weights)
+    steadier = ~(kl_error <= plain_error)
+    kl, kl_error = plain.clamp(min=0).where(steadier, kl), plain_error.where(steadier, kl_error)
     kl, variation = (kl + excess + deficit).nan_to_num(math.inf, math.inf), variation + excess
     worst_kl, worst_variation = kl.argmax(), variation.argmax()
     return ErrorBound(
@@ -214,5 +263,4 @@ def _summary(log_weights: Tensor, span: float, factor: float) -> ErrorBound:
         min(float(variation[worst_variation]) * factor, 1.0),
         float(variation_error[worst_variation]) * factor,
         span,
-        problem,
     )

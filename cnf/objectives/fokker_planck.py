@@ -48,6 +48,10 @@ class _Coefficients(NamedTuple):
     drift_divergence: Tensor | float
     diffusion: Diffusion
 
+    def velocity(self, score: Tensor) -> Tensor:
+        """Return b - D s - u, which moves a density as the equation does."""
+        return self.drift - self.diffusion.times(score) - self.diffusion.drift
+
 
 class FokkerPlanck(Equation):
     """The Fokker-Planck equation dp/dt = -div(b p) + sum over i, j of d^2(D_ij p)/dx_i dx_j.
@@ -161,7 +165,7 @@ class FokkerPlanck(Equation):
     ) -> ErrorBound:
         """Bound the flow's error at every time up to its end, without knowing the true density.
 
-        It integrates the residual along simulated paths, by the Feynman-Kac formula. If
+        It integrates the flow's residual and its velocity's miss along simulated paths. If
         `stationary`, they start from the flow and run for as long as they take to decorrelate.
 
         Args:
@@ -205,7 +209,7 @@ class FokkerPlanck(Equation):
             rate = -divergence - (velocity * score).sum(1)  # The continuity equation.
         else:
             velocity = flow.velocity(x, t=t).flatten(1)
-        wanted = terms.drift - terms.diffusion.times(score) - terms.diffusion.drift
+        wanted = terms.velocity(score)
         losses = self.matching_weight * self._tempered((velocity - wanted).square().sum(1), batch)
         if rate is not None:
             squares = self._residuals(flow, samples, terms, rate, batch)[1]
@@ -346,22 +350,30 @@ class FokkerPlanck(Equation):
         drift = guarded("objective.drift", self.drift, t, x.reshape(shape))
         return shaped("The drift", drift, shape).reshape(x.shape)
 
-    def _supported_residual(self, flow: CNF, x: Tensor, t: float | Tensor) -> Tensor:
-        """Return the residual at points `(batch, *event)`, or NaN where the density is zero."""
+    def _local_errors(self, flow: CNF, x: Tensor, t: float | Tensor) -> Tensor:
+        """Return the residual and Girsanov's rate at points `(batch, *event)`, as `(batch, 2)`.
+
+        Both are NaN where the density is zero.
+        """
         points = _Points(x, t)
         with tolerating(1):
             terms = self._coefficients(points, order=2)
-        return self._exact_residual(flow, points, terms, math.nan)
-
-    def _exact_residual(
-        self, flow: CNF, points: _Points, terms: _Coefficients, outside: float | None = None
-    ) -> Tensor:
         log_prob, score, second, rate = flow.directional_derivatives(
+            x, curvature=terms.diffusion.curvature, t=t
+        )
+        assert rate is not None
+        miss = flow.velocity(x, t=t).flatten(1) - terms.velocity(score)
+        residual = self._first_order_terms(terms, score, rate)
+        residual = residual - terms.diffusion.contract_rows(second)
+        found = torch.stack([residual, terms.diffusion.inverse_square(miss) / 4], 1)
+        return found.masked_fill((log_prob == -math.inf)[:, None], math.nan)
+
+    def _exact_residual(self, flow: CNF, points: _Points, terms: _Coefficients) -> Tensor:
+        _, score, second, rate = flow.directional_derivatives(
             points.x, curvature=terms.diffusion.curvature, t=points.t
         )
         assert rate is not None
-        found = self._first_order_terms(terms, score, rate) - terms.diffusion.contract_rows(second)
-        return found if outside is None else found.masked_fill(log_prob == -math.inf, outside)
+        return self._first_order_terms(terms, score, rate) - terms.diffusion.contract_rows(second)
 
     def _first_order_terms(
         self, terms: _Coefficients, score: Tensor, rate: Tensor | float
@@ -401,7 +413,7 @@ def matching_velocity(pde: FokkerPlanck, t: float | Tensor, x: Tensor, score: Te
     # Without gradients this judges trial weights, which may throw the points anywhere.
     with tolerating(_STRAY_FRACTION if torch.is_grad_enabled() else 1):
         terms = pde._coefficients(_Points(x, t), order=1)
-    return terms.drift - terms.diffusion.times(score) - terms.diffusion.drift
+    return terms.velocity(score)
 
 
 def stationary_residual(

@@ -75,6 +75,8 @@ def advice(solution: dict[str, Any], problem: str, config: Config) -> str:
             f"Its error has no useful bound, as {problem}. Use a base that is positive everywhere, "
             "and bound in model.transform only coordinates that the process cannot take there."
         )
+    if "rough" in problem:
+        return f"Its error has no bound, as {problem}. {_remedy(config)}."
     if problem:
         return f"Its error has no bound, as {problem}."
     size = (

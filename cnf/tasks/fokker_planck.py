@@ -9,11 +9,12 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from cnf.calculus.user_functions import tolerating
 from cnf.config.fields import NetworkConfig
 from cnf.config.objectives import FokkerPlanckConfig
 from cnf.config.root import Config, SolverConfig, resolve
 from cnf.data.files import atomic_write
-from cnf.errors import InputError
+from cnf.errors import InputError, notify
 from cnf.flow.backends import Job, builds_quickly
 from cnf.flow.model import CNF
 from cnf.objectives.diffusion import diffusion_at
@@ -96,6 +97,22 @@ class FokkerPlanckTask(EquationTask[FokkerPlanck]):
         if callable(diffusion := self.equation.diffusion):
             shapes = [(n,), (n, 1), (n, dim), (n, dim, dim), (), (1,), (dim,), (dim, dim)]
             yield TrialCall("diffusion", diffusion, [t, x], shapes)
+
+    def prepare(self, flow: CNF) -> None:
+        super().prepare(flow)
+        if not callable(self.equation.diffusion):
+            return
+        with torch.no_grad(), tolerating(1):
+            x = flow.sample(1000, t=0.0, generator=self.fresh_generator(flow))
+            t = x.new_full((), flow.t1 if self.equation.stationary else 0.0)
+            values = diffusion_at(self.equation.diffusion, t, x, flow.event_shape, order=0).values
+        values = values if values.ndim == 2 else torch.linalg.eigvalsh(values.nan_to_num(0, 0, 0))
+        negative = (values.amin(1) < -1e-5 * values.amax(1).abs()).float().mean()
+        if negative >= 0.005:
+            notify(
+                f"objective.diffusion is negative at {negative:.1%} of the base's samples, where "
+                "the equation has no solution; bound those coordinates in model.transform."
+            )
 
     def measure(self, flow: CNF, n: int) -> dict[str, Any]:
         equation, like, (dim,) = self.equation, next(flow.parameters()), flow.event_shape

@@ -1,4 +1,4 @@
-"""The Feynman-Kac bound against errors that are known in closed form."""
+"""The error bound against errors that are known in closed form."""
 
 import math
 
@@ -116,3 +116,34 @@ def test_a_residual_that_vanishes_at_every_blocks_middle_is_not_missed():
     blocks = [Shift(lambda t, k=k: -0.05 * 4 * 32 * (2 * (32 * t - k) - 1)) for k in range(32)]
     flow = cnf.CNF(blocks, 1, solver=cnf.Solver("rk4", steps=1))
     assert_bounds(RELAXING.error_bound(flow, 128, generator=seeded()), normal_errors(0.05), 8)
+
+
+@pytest.mark.parametrize(
+    "diffusion",
+    [[0.5, 2.0], [[1.0, 0.6], [0.6, 1.0]], lambda t, x: torch.eye(2).expand(len(x), 2, 2) / 2],
+    ids=["diagonal", "matrix", "function"],
+)
+def test_a_swing_too_quick_for_the_residual_is_bounded_by_the_velocity(diffusion):
+    """Over a long span, the residual's samples are all noise. The miss is a' cos(wt) + D a sin."""
+    eye = torch.eye(2)
+    matrix = eye / 2 if callable(diffusion) else torch.tensor(diffusion)
+    matrix = matrix if matrix.ndim == 2 else matrix.diag()
+    pde = cnf.FokkerPlanck(lambda t, x: -x @ matrix, diffusion)
+    flow = cnf.CNF(Shift(lambda t: 0.02 * (2 * t).cos()), 2, t1=100 * math.pi)
+    bound = pde.error_bound(flow, 64, generator=seeded())
+    rate = float(0.02**2 * torch.linalg.inv(matrix).sum() + 0.01**2 * matrix.sum()) / 2 / 4
+    assert normal_errors(0.01 * 2**0.5)[0] < bound.kl < 1.05 * rate * flow.t1
+    if not callable(diffusion):
+        assert bound.kl == pytest.approx(rate * flow.t1, rel=0.05)
+
+
+def test_a_jump_of_the_drift_leaves_a_bound_if_the_flow_is_smooth():
+    field = cnf.MLP(1, (4,))
+    for weight in field.parameters():
+        weight.data.zero_()
+    pde = cnf.FokkerPlanck(lambda t, x: -x - x.sign(), 1.0)
+    bound = pde.error_bound(cnf.CNF(field, 1), 256, generator=seeded())
+    assert bound.kl == pytest.approx(1 / 4)  # The velocity misses by 1 everywhere.
+    ends = pde.simulate(torch.randn(4000, 1, generator=seeded()), [1.0], generator=seeded())
+    gain = (ends.abs() < 0.7).float().mean() - math.erf(0.7 / math.sqrt(2))
+    assert 0.15 < gain < bound.total_variation < 0.36
