@@ -108,7 +108,7 @@ def write_run(staged: Path, job: TrainingJob, status: Status) -> None:
     (staged / layout.DATA).write_bytes(safetensors.numpy.save(task.arrays))
     layout.write_manifest(staged, saved.manifest)
     (staged / layout.LOG).write_bytes(log.as_csv(trainer.log))
-    gap = next(row["solver_gap"] for row in trainer.log if row["step"] == trainer.best_step)
+    gap = next((row["solver_gap"] for row in trainer.log if row["step"] == trainer.best_step), None)
     metrics = {
         "status": status,
         "steps": trainer.step,

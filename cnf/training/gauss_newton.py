@@ -12,7 +12,7 @@ from cnf.calculus.weight_jacobian import Matrices
 from cnf.config.root import Config
 from cnf.fields.taped_mlp import TapedMLP, widened, widths_of
 from cnf.flow.model import CNF
-from cnf.objectives.distributed import ProcessGroup
+from cnf.objectives.distributed import SINGLE_PROCESS, ProcessGroup
 from cnf.objectives.fokker_planck import FokkerPlanck
 from cnf.progress import Report
 from cnf.training import distributed
@@ -24,7 +24,6 @@ Residuals = Callable[[TapedMLP], Tensor]
 
 # The work at `train.effort: 1`, in the units of `step_cost`. Beyond a few dimensions, it grows.
 _WORK, _FEW_DIMENSIONS = 45.0, 6
-_HUBER = 3.0  # Residuals beyond this many times their mean size count linearly.
 _TRIALS = 6
 _GROWTH, _MOST_WEIGHTS = 1.3, 3000
 
@@ -39,6 +38,8 @@ class GaussNewtonTrainer(Trainer):
     _STATE: ClassVar[tuple[str, ...]] = (
         *("step", "finished", "log", "weights", "damping", "solver_steps", "work"),
     )
+    _OUTLYING: ClassVar[float]
+    """Residuals beyond this many times their typical size lose their pull."""
     weights: Matrices
 
     def __init__(
@@ -118,16 +119,16 @@ class GaussNewtonTrainer(Trainer):
         return grown if count_of(grown) <= _MOST_WEIGHTS * self.config.train.effort**0.5 else None
 
     def least_squares_step(self, residuals: Residuals) -> float:
-        """Take one step on the Huber loss of some residuals, and return that loss afterwards."""
+        """Take one step on the Cauchy loss of some residuals, and return that loss afterwards."""
         field = TapedMLP(self.weights, recording=True)
         errors = residuals(field)
         sizes = errors.detach().norm(dim=1)
         sound = sizes.isfinite()
-        scale = _HUBER * self.group.mean(sizes.where(sound, 0))
-        factors = (scale / sizes).clamp(max=1).sqrt().where(sound & (sizes > 0), 0)[:, None]
+        scale = self._OUTLYING * typical(sizes, self.group)
+        factors = (1 + (sizes / scale).square()).rsqrt().where(sound, 0)[:, None]
 
         def loss(errors: Tensor) -> float:
-            return self.mean(huber(errors.detach().norm(dim=1).where(sound, 0), scale))
+            return self.mean(cauchy(errors.detach().norm(dim=1).where(sound, 0), scale))
 
         reached = self.damped_step(
             field.tape.jacobian(errors * factors),
@@ -169,6 +170,10 @@ class GaussNewtonTrainer(Trainer):
                     return reached
             self.damping = min(5 * self.damping, 1e12)
         return loss
+
+    def losses_of(self, sizes: Tensor) -> list[float]:
+        """Return the Cauchy loss of each row of sizes, on that row's own scale."""
+        return [float(cauchy(row.double(), self._OUTLYING * typical(row)).mean()) for row in sizes]
 
     def mean(self, values: Tensor) -> float:
         """Return the mean over all processes."""
@@ -216,8 +221,17 @@ def count_of(weights: Matrices) -> int:
     return sum(matrix.numel() for matrix in weights.values())
 
 
-def huber(sizes: Tensor, scale: Tensor | float) -> Tensor:
-    return torch.where(sizes < scale, sizes * sizes, scale * (2 * sizes - scale))
+def typical(sizes: Tensor, group: ProcessGroup = SINGLE_PROCESS) -> float:
+    """Return the geometric mean of the finite, positive sizes. A few huge ones hardly move it."""
+    logs = sizes.detach().double().log()
+    counted = logs.isfinite()
+    total, share = group.mean(logs.where(counted, 0)), group.mean(counted.double())
+    return math.exp(float(total / share)) if share else 1.0
+
+
+def cauchy(sizes: Tensor, scale: float) -> Tensor:
+    """Return the squares of sizes under the scale. Beyond it, they grow as a logarithm."""
+    return scale**2 * (sizes / scale).square().log1p()
 
 
 def _lower_gram(rows: Tensor) -> Tensor:

@@ -13,22 +13,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cnf.calculus.weight_jacobian import Matrices
 from cnf.fields.taped_mlp import Chart, Progress, TapedMLP, as_mlp, initial_weights
 from cnf.flow.bases import base_derivatives, base_log_prob
 from cnf.flow.data_space import DataSpace
 from cnf.objectives.fokker_planck import matching_velocity
 from cnf.training import distributed
 from cnf.training.base import Fitted
-from cnf.training.gauss_newton import GaussNewtonTrainer, count_of, huber
+from cnf.training.gauss_newton import GaussNewtonTrainer, count_of, typical
 
 _CLOUD, _CHECKED = 8192, 1024
 # The cloud is wider than the density and its weights undo only part of that, so tails are fitted.
 _WIDENING, _WEIGHT_POWER = 0.7, 0.35
 _AIM = 0.012  # the displacement, in the density's own widths, that all blocks together may miss by
 _FEWEST_BLOCKS, _USUAL_BLOCKS = 6, 32
-_FEWEST_STEPS, _AMPLE_STEPS, _MOST_STEPS = 4, 8, 30  # of Levenberg-Marquardt, in a block
+_FEWEST_STEPS, _MOST_STEPS = 4, 30  # of Levenberg-Marquardt, in a block
+_STEPS_TO_WIDEN = 24  # A wider network pays only if each block can still afford so many.
 _MOST_SOLVER_STEPS = 4
-_WIDEN = 3
+_STRAY = 100  # times the typical miss
 
 
 class _Block(NamedTuple):
@@ -60,6 +62,7 @@ class MarchingTrainer(GaussNewtonTrainer):
         *GaussNewtonTrainer._STATE,
         *("blocks", "t", "span", "z", "score", "importance", "mean_velocity", "scale"),
     )
+    _OUTLYING = 4.0  # Scores that the flow has stretched into noise must not steer the next block.
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -68,7 +71,8 @@ class MarchingTrainer(GaussNewtonTrainer):
         self.blocks: list[dict[str, Any]] = []
         self.t, self.scale = 0.0, math.inf
         self.z, self.score, self.importance = self._first_cloud()
-        self.mean_velocity, self.span = self._first_pace()
+        self.mean_velocity, self.first_span = self._first_pace()
+        self.span = self.first_span
 
     @property
     def best_step(self) -> int:
@@ -98,8 +102,8 @@ class MarchingTrainer(GaussNewtonTrainer):
         # A quick start needs short blocks whatever they cost. Later ones must reach the end.
         starting = self.work < work_left / 3
         shortest = rest * (_FEWEST_STEPS + 3) * cost / max(work_left, cost)
-        shortest = self.t1 * 1e-6 if starting else min(shortest, rest)
-        span = rest / math.ceil(rest / max(self.span, shortest) - 1e-9)
+        shortest = max(self.first_span / 1000, self.t * 1e-3) if starting else min(shortest, rest)
+        span = rest / max(math.ceil(rest / max(self.span, shortest) - 1e-9), 1)
         to_come = min(rest / span, _USUAL_BLOCKS) if starting else rest / span
         afforded = work_left / to_come / cost - 2
         steps = min(max(afforded, _FEWEST_STEPS) * (1 if self.blocks else 2), _MOST_STEPS)
@@ -122,26 +126,40 @@ class MarchingTrainer(GaussNewtonTrainer):
         return self.t == self.t1
 
     def _fit(self, block: _Block, steps: int, aim: float) -> float:
-        self.damping, loss = math.inf, math.nan
+        self.damping, loss, iterates = math.inf, math.nan, []
         for _ in range(steps):
             rows, progress = self._draw(self._batch_size())
             residuals = partial(self._weighted_miss, block, rows, progress)
             if self.damping == math.inf:  # Begin with a damping that suits this block's loss.
-                sizes = residuals(TapedMLP(self.weights)).norm(dim=1).nan_to_num(0, 0, 0)
-                self.damping = max(self.mean(sizes) ** 2 / 10, 1e-10)
+                sizes = residuals(TapedMLP(self.weights)).norm(dim=1)
+                self.damping = max(typical(sizes, self.group) ** 2 / 6, 1e-10)
             loss, self.work = self.least_squares_step(residuals), self.work + self._cost()
             if loss < aim / 2:
-                break
+                return loss
+            iterates.append(self.weights)
+        self._average_iterates(block, iterates)
         return loss
+
+    @torch.no_grad()
+    def _average_iterates(self, block: _Block, iterates: list[Matrices]) -> None:
+        """Take the mean of the last steps' weights if it does better, as on noisy scores."""
+        residuals = partial(self._weighted_miss, block, *self._draw(2 * self._batch_size()))
+        counts = sorted({1, math.ceil(len(iterates) / 2), max(len(iterates) - 1, 1)})
+        means = [
+            {name: torch.stack([w[name] for w in iterates[-n:]]).mean(0) for name in self.weights}
+            for n in counts
+        ]
+        sizes = [typical(residuals(TapedMLP(mean)).norm(dim=1), self.group) for mean in means]
+        self.weights = means[sizes.index(min(sizes))]
 
     def _adapt(self, span: float, errors: _Errors, aim: float, afforded: float) -> None:
         """Choose the next block's solver steps, length and width from this one's errors."""
-        miss, tolerable = errors.steady + errors.varying, max(aim, errors.steady)
+        miss, tolerable = errors.steady + errors.varying, max(aim, errors.steady / 50)
         wanted = span * (tolerable / max(errors.varying, 1e-300)) ** 0.2
         if miss > aim:  # A long block hides a poor fit, whose steady error then excuses its length.
             wanted = min(wanted, self.t1 / _USUAL_BLOCKS)
         if errors.varying > aim:  # Still more blocks would each get too few steps.
-            wanted = max(wanted, min(span * _AMPLE_STEPS / max(afforded, 1), span))
+            wanted = max(wanted, min(span * _FEWEST_STEPS / max(afforded, 1), span))
         if errors.solver > max(aim, miss) / 10 and self.solver_steps < _MOST_SOLVER_STEPS:
             self.solver_steps += 1
         elif errors.solver > max(aim, miss) / 10:
@@ -150,7 +168,7 @@ class MarchingTrainer(GaussNewtonTrainer):
             fewer = errors.solver * (self.solver_steps / (self.solver_steps - 1)) ** 8
             self.solver_steps -= fewer < max(aim, miss) / 30
         self._rescale(span, min(max(wanted, 0.6 * span), 1.6 * span, self.t1 / _FEWEST_BLOCKS))
-        if errors.steady > 4 * aim and afforded > _WIDEN * _AMPLE_STEPS:
+        if errors.steady > 4 * aim and afforded > _STEPS_TO_WIDEN:
             self.weights = self.wider() or self.weights
 
     def _rescale(self, span: float, wanted: float) -> None:
@@ -169,12 +187,17 @@ class MarchingTrainer(GaussNewtonTrainer):
     ) -> Tensor:
         """Return the field's velocity less the equation's, as a displacement over the block."""
         y, score = field.transport(block.y[rows], block.score[rows], stop, steps)
+        return self._miss_at(block, stop, y, score, field)
+
+    def _miss_at(
+        self, block: _Block, stop: Progress, y: Tensor, score: Tensor, field: TapedMLP
+    ) -> Tensor:
         chart = Chart(*(part.to(y) for part in block.chart))
         wanted = self._wanted(
             self.t + stop * block.span, chart.to_flow(stop, y), score @ chart.inverse.T
         )
-        wanted = (block.span * wanted - chart.travel) @ chart.inverse
-        return (field.velocity(stop, y) - wanted) @ block.metric
+        aimed = (block.span * wanted - chart.travel) @ chart.inverse
+        return (field.velocity(stop, y) - aimed) @ block.metric
 
     def _wanted(self, t: Progress, z: Tensor, score: Tensor) -> Tensor:
         """Return the equation's velocity in the flow's space, from points and scores there."""
@@ -204,14 +227,16 @@ class MarchingTrainer(GaussNewtonTrainer):
         sizes = sizes[:, sizes.isfinite().all(0)]
         if sizes.shape[1] < 0.98 * len(rows):
             return _Errors(math.inf, math.inf, math.inf)
-        return _Errors(*huber(sizes, 3 * sizes.mean(1, keepdim=True)).mean(1).tolist())
+        return _Errors(*self.losses_of(sizes))
 
     @torch.no_grad()
     def _freeze(self, block: _Block, end: float) -> None:
         """Keep the block, and carry the cloud to its end."""
         field, chart = TapedMLP(self.weights), block.chart
         y, score = field.transport(block.y, block.score, 1.0, 2 * self.solver_steps)
-        sound = (y.sum(1) + score.sum(1)).isfinite()
+        # A point that the fit has given up would run off, and take the next chart with it.
+        misses = self._miss_at(block, 1.0, y, score, field).norm(dim=1)
+        sound = misses < max(_STRAY * typical(misses), 1)
         self.scale = min(self.scale, float(chart.root.norm(dim=0).min()))
         self.blocks.append({"weights": self.weights, "chart": list(chart), "times": [self.t, end]})
         self.t, self.importance = end, self.importance[sound]

@@ -18,7 +18,7 @@ from cnf.objectives.equilibrium import equilibrate
 from cnf.objectives.fokker_planck import stationary_residual
 from cnf.training import distributed
 from cnf.training.base import Fitted
-from cnf.training.gauss_newton import GaussNewtonTrainer, count_of, huber
+from cnf.training.gauss_newton import GaussNewtonTrainer, count_of
 
 _PARTICLES, _CHECKED = 20_000, 2048
 _ROUND = 5  # steps between two validations
@@ -36,6 +36,7 @@ class StationaryTrainer(GaussNewtonTrainer):
         *GaussNewtonTrainer._STATE,
         *("particles", "memory", "blur", "best", "losses", "_best_step"),
     )
+    _OUTLYING = 16.0
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -184,8 +185,7 @@ class StationaryTrainer(GaussNewtonTrainer):
         y = y[::2] + self.blur * y[1::2]  # Whitened particles serve as fixed noise.
         coarse, fine = (self._residuals(y, each, field) for each in (steps, 2 * steps))
         sizes = torch.cat([fine, coarse - fine], 1).abs()
-        sizes = sizes[sizes.isfinite().all(1)]
-        loss, gap = huber(sizes, 3 * sizes[:, 0].mean()).mean(0).tolist()
+        loss, gap = self.losses_of(sizes[sizes.isfinite().all(1)].T)
         return loss, gap
 
     def _widen_if_stalled(self, work_left: float) -> None:

@@ -70,6 +70,12 @@ def test_two_processes_give_the_gradient_of_one(seen):
         torch.testing.assert_close(first, alone, rtol=1e-10, atol=1e-12, msg=case)
 
 
+def test_two_processes_march_and_polish_as_one_does(seen):
+    assert all(map(torch.equal, *(each["gauss-newton"] for each in seen)))
+    for shared, process in zip(seen[0]["gauss-newton"], seen, strict=True):
+        torch.testing.assert_close(shared, process["gauss-newton alone"], rtol=0, atol=1e-6)
+
+
 def test_a_failure_in_one_process_skips_the_batch_in_both(seen):
     (told, *first), (failed, *second) = (each["failure"] for each in seen)
     assert told == ["the solver failed in another process"]

@@ -59,6 +59,21 @@ def descent_of(case, group):
     return descent
 
 
+def after_gauss_newton(stationary, group):
+    """Return the log-densities at a few points, after a short training."""
+    objective = {"kind": "fokker_planck", "drift": "double_well", "diffusion": 1.0}
+    config = {
+        "model": {"dim": 1},
+        "objective": objective | {"stationary": stationary},
+        "train": {"effort": 0.03},
+        "dtype": "float64",
+        "device": "cpu",
+    }
+    job = prepare(load_config(config), Budget(None, None), group, Path(), None)
+    job.trainer.fit(lambda *_: None, lambda *_, now: None, lambda: False)
+    return job.result().flow().log_prob(torch.linspace(-2, 2, 5).double()[:, None]).detach()
+
+
 def gradient(descent):
     loss, gradients = descent.differentiate(0.25)
     return torch.cat([loss[None], *(part.flatten() for part in gradients)])
@@ -156,6 +171,8 @@ def main():
             case: gradient(descent_of(case, SINGLE_PROCESS))
             for case in list(CASES)[group.rank :: 2]
         },
+        "gauss-newton": [after_gauss_newton(stationary, group) for stationary in (False, True)],
+        "gauss-newton alone": after_gauss_newton(bool(group.rank), SINGLE_PROCESS),
         "failure": after_one_process_fails(group),
         "run": [str(run.folder), run.flow.state_dict()],
         "function's failure": [after_a_function_fails(group, rank) for rank in (0, 1)],
