@@ -431,6 +431,17 @@ def stationary_residual(
     return divergence - diffusion.drift_divergence - second[0] - first.square().sum(0)
 
 
+def stationary_current(
+    pde: FokkerPlanck, t: float, x: Tensor, log_prob: Callable[[Jet], Value]
+) -> Tensor:
+    """Return the current over p sqrt(D) at points `(batch, 1)`, for a function that gives log p."""
+    with torch.no_grad(), tolerating(_STRAY_FRACTION):
+        terms = pde._coefficients(_Points(x, t), order=1)
+    seed = Jet(x, axes(x), None, Frame("sum"))
+    score = as_jet(log_prob(seed), seed.frame, 1).first.T
+    return (terms.velocity(score) / terms.diffusion.values.sqrt())[:, 0]
+
+
 def _signs(count: int, x: Tensor, batch: Batch) -> Tensor:
     """Draw random signs for the whole batch, and return this process's, `(count, *x.shape)`."""
     own = batch.group.rows(batch.size)

@@ -15,7 +15,7 @@ from cnf.fields.taped_mlp import Chart, TapedMLP, as_mlp, initial_weights
 from cnf.flow.data_space import DataSpace
 from cnf.flow.transforms import ColumnTransform
 from cnf.objectives.equilibrium import equilibrate
-from cnf.objectives.fokker_planck import stationary_residual
+from cnf.objectives.fokker_planck import stationary_current, stationary_residual
 from cnf.training import distributed
 from cnf.training.base import Fitted
 from cnf.training.gauss_newton import GaussNewtonTrainer, count_of
@@ -172,8 +172,10 @@ class StationaryTrainer(GaussNewtonTrainer):
                 point, log_det = (as_jet(part, x.frame, count) for part in space.to_flow(x)[:2])
             return field.log_prob(point, steps) - log_det
 
-        x = space.to_data(y).detach()
-        return self.memory * stationary_residual(self.pde, self.start.t1, x, log_prob)[:, None]
+        arguments = self.pde, self.start.t1, space.to_data(y).detach(), log_prob
+        if y.shape[1] == 1:  # The residual is blind to a current from one tail to the other.
+            return math.sqrt(self.memory) * stationary_current(*arguments)[:, None]
+        return self.memory * stationary_residual(*arguments)[:, None]
 
     @torch.no_grad()
     def _validate(self) -> tuple[float, float]:

@@ -69,6 +69,18 @@ def test_marching_finds_a_density_that_splits_in_any_units(unit, pace):
         assert kl_on_line(x, exact, found) < 1e-4
 
 
+def test_a_stationary_density_on_a_half_line_is_found_and_drawn():
+    model = {"names": ["rate"], "transform": {"positive": "rate"}}
+    equation = lambda t, x: 1 - x, lambda t, x: x / 3
+    run, notices = quietly(config(*equation, model, stationary=True, effort=0.2))
+    assert run.metrics["solution"]["converged"], notices
+    assert set(run.history.polishing) == {0, 1}
+    x = torch.linspace(1e-3, 9, 900, dtype=torch.float64)
+    exact = torch.from_numpy(stats.gamma(3, scale=1 / 3).logpdf(x))
+    assert kl_on_line(x, exact, run.log_prob({"rate": x.numpy()})) < 1e-4
+    assert Path("run/density.png").is_file()
+
+
 @pytest.mark.parametrize(
     ("changes", "method"),
     [
