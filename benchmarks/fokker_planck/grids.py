@@ -7,6 +7,7 @@ the nodes, with zeros beyond the box, and a vanishing viscosity damps the shorte
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 from scipy import linalg
@@ -91,6 +92,33 @@ def evolve(
                 "negative; widen the box for the first, and add nodes for the second."
             )
     return solution.y.T
+
+
+def at_rest(grid: Grid, coefficients: Coefficients) -> np.ndarray:
+    """Return the stationary density `(n,)` on a few thousand nodes, by inverse iteration."""
+    points = grid.points
+    drift, diffusion = (np.broadcast_to(u, points.shape) for u in coefficients(0.0, points))
+    operator = np.zeros((len(points), len(points)))
+    for axis, (count, spacing) in enumerate(zip(grid.shape, grid.spacings, strict=True)):
+        slope, curvature, viscosity = (
+            reduce(np.kron, [matrix if i == axis else np.eye(n) for i, n in enumerate(grid.shape)])
+            for matrix in _operators(count, spacing)
+        )
+        b, d = drift[:, axis], diffusion[:, axis]
+        operator += np.abs(b)[:, None] * viscosity - slope * b + curvature * d
+    factors, density = linalg.lu_factor(operator), np.ones(len(points))
+    for _ in range(4):
+        density = linalg.lu_solve(factors, density)
+        density /= density.sum() * grid.volume
+    change, negative = (
+        np.abs(u).sum() * grid.volume for u in (operator @ density, density.clip(max=0))
+    )
+    if not max(change, negative) < _MOST_STRAY_MASS:
+        raise ValueError(
+            f"The grid's mass changes at the rate {change:.0e}, and {negative:.0e} of it is "
+            "negative; widen the box for the first, and add nodes for the second."
+        )
+    return density
 
 
 def _along(axis: int, matrix: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -65,6 +65,11 @@ PROBLEMS = {
     "double_well": Problem(built_in((-5.5, 5.5, 176), (-6.5, 6.5, 36)), 2e-4, (0.05, 0.3, 1, 2)),
     "ornstein_uhlenbeck": Problem(built_in(), 5e-5, (0.05, 0.3, 1)),
     "ornstein_uhlenbeck_100": Problem(built_in(), 2e-3, (0.05, 0.3, 1)),
+    "rocked_wells": Problem(on_grid((-3, 3, 160)), 1e-3, (1, 4, 8, 12)),
+    "neuron": Problem(on_grid((-3.2, 3.2, 112), (-1.6, 2.2, 112)), 1e-3, (5, 30, 100)),
+    "membrane": Problem(on_grid((-6e-7, 6e-7, 96), (9e4, 1.18e5, 96)), 1e-3, (3e-4, 1e-3, 3e-3)),
+    "predation": Problem(on_grid((-9, 2.9, 160), (-6.5, 2.7, 128)), 1e-3, (1, 4, 8)),
+    "toggle": Problem(on_grid((-4, 2, 76), (-4, 2, 76)), 1e-3),
 }
 
 

@@ -85,11 +85,10 @@ def errors(truth: Truth, flow: cnf.CNF, t: float) -> Errors:
     return Errors(*map(Estimate.of, (kl, half.abs(), log_ratio[:_SAMPLES].expm1().abs())))
 
 
-def on_grid(*axes: Axis, settle: float | None = None) -> Solution:
+def on_grid(*axes: Axis) -> Solution:
     """Solve the config's own equation on a grid of one or two `(lower, upper, nodes)`.
 
-    The axis of a positive coordinate is that of its logarithm. A stationary density is the one that
-    the base has become at the time `settle`.
+    The axis of a positive coordinate is that of its logarithm.
     """
 
     def solution(config: Config, times: Sequence[float]) -> list[Truth]:
@@ -97,8 +96,9 @@ def on_grid(*axes: Axis, settle: float | None = None) -> Solution:
         names = model.names or [f"x{index + 1}" for index in range(len(axes))]
         logged = [name in model.transform.positive for name in names]
         coefficients = _coefficients(config, np.array(logged))
-        start = _start(model.base, grid.points)
-        found = _cached(grid, coefficients, start, [settle] if settle else times)
+        if config.objective.options["stationary"]:
+            return [Quadrature.of(grid, grids.at_rest(grid, coefficients), logged)]
+        found = _cached(grid, coefficients, _start(model.base, grid.points), times)
         return [Quadrature.of(grid, density, logged) for density in found]
 
     return solution

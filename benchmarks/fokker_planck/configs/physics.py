@@ -29,3 +29,40 @@ def reverting(t: Tensor, x: Tensor) -> Tensor:
 
 def proportional(t: Tensor, x: Tensor) -> Tensor:
     return 0.32 * x
+
+
+def rocked_wells(t: Tensor, x: Tensor) -> Tensor:
+    return x - x**3 + 0.5 * torch.sin(1.5 * t)
+
+
+def neuron(t: Tensor, x: Tensor) -> Tensor:
+    """FitzHugh and Nagumo's model, just short of firing without noise."""
+    voltage, recovery = x.unbind(-1)
+    rates = voltage - voltage**3 / 3 - recovery + 0.2, 0.08 * (voltage + 0.7 - 0.8 * recovery)
+    return torch.stack(rates, -1)
+
+
+def membrane(t: Tensor, x: Tensor) -> Tensor:
+    """A buckled membrane's deflection in metres, and the pressure behind it in pascals."""
+    deflection, pressure = x[:, 0] / 2e-7, (x[:, 1] - 1e5) / 3e3
+    rates = deflection - deflection**3 + 0.5 * pressure, 0.8 * deflection**2 - pressure
+    return torch.stack([2e-7 * rates[0], 3e3 * rates[1]], -1) / 1e-3
+
+
+def predation(t: Tensor, x: Tensor) -> Tensor:
+    prey, predators = x.unbind(-1)
+    return x * torch.stack([1 - prey / 5 - predators, 0.8 * (prey - 1)], -1)
+
+
+def weather(t: Tensor, x: Tensor) -> Tensor:
+    return 0.03 * x**2
+
+
+def toggle(t: Tensor, x: Tensor) -> Tensor:
+    """Two genes, each of which represses the other."""
+    first, second = x.unbind(-1)
+    return 0.2 + torch.stack([3.4 / (1 + second**2), 3.2 / (1 + first**2)], -1) - x
+
+
+def births(t: Tensor, x: Tensor) -> Tensor:
+    return 0.05 * x
