@@ -133,6 +133,15 @@ def test_the_committed_run_of_format_2_gives_its_recorded_densities():
     assert found.log_prob_laplacian.tolist() == pytest.approx(recorded.laplacian, rel=1e-4)
 
 
+def test_the_committed_run_of_format_3_gives_its_recorded_densities():
+    """Its blocks have unequal lengths. Never regenerate it."""
+    run, recorded = cnf.Run.open(FIXTURES / "format-3"), pd.read_csv(FIXTURES / "format-3.csv")
+    for t, rows in recorded.groupby("t"):
+        found = run.derivatives(rows, t=t)
+        assert found.log_prob.tolist() == pytest.approx(rows.log_prob.tolist(), abs=1e-5)
+        assert found.log_prob_laplacian.tolist() == pytest.approx(rows.laplacian.tolist(), rel=1e-4)
+
+
 def test_a_base_of_format_1_within_a_run_is_brought_up_to_date_too(quick):
     run = cnf.train(quick(), "first")
     second = cnf.train(quick(model={"base": {"kind": "run", "path": str(run.folder)}}), "second")
