@@ -52,6 +52,29 @@ def test_a_singular_matrix_and_a_drift_in_time(function):
     assert (x[:, 1] - 2 * x[:, 0] + math.sin(5) / 5).abs().max() < 2e-3
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "force",
+    [
+        lambda t: 50.0 * ((t > 5.03) & (t < 5.05)),
+        lambda t: 0.2 * (t > 5),
+        lambda t: 1.0 * ((2 * t + 0.3) % 1 < 0.1),
+        lambda t: (-(((t - 5.03) / 0.003) ** 2)).exp() / (0.003 * math.sqrt(math.pi)),
+    ],
+    ids=["pulse", "switch", "doses", "smooth pulse"],
+)
+def test_a_sudden_force_gives_its_whole_impulse(force, dtype):
+    pde = cnf.FokkerPlanck(lambda t, x: force(t).to(x), 1e-4)
+    (x,) = pde.simulate(torch.zeros(200, 1, dtype=dtype), [10.0], generator=seeded())
+    assert_moments(x, [1.0], [[2e-3]])
+
+
+def test_a_burst_of_noise_gives_its_whole_variance():
+    pde = cnf.FokkerPlanck(lambda t, x: 0 * x, lambda t, x: 0.01 + 20 * ((t - 5.04).abs() < 0.01))
+    (x,) = pde.simulate(torch.zeros(4000, 1), [10.0], generator=seeded())
+    assert_moments(x, [0.0], [[1.0]])
+
+
 def test_a_cubic_drift_brings_paths_in_from_far_tails():
     x = 1e3 * torch.randn(3000, 1, generator=seeded())
     (x,) = cnf.FokkerPlanck(lambda t, x: -(x**3), 1.0).simulate(x, [4.0], generator=seeded())
