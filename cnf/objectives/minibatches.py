@@ -31,10 +31,15 @@ Redraw = Callable[[Tensor, torch.Generator], Rows]
 
 
 def outlier_fence(losses: Tensor) -> Tensor:
-    """Return the loss, in nats, beyond which a row is far worse than 99% of these rows."""
+    """Return the loss, in nats, beyond which a row is far worse than 99% of these rows.
+
+    So that stray rows cannot hide each other, 90% will do if all the others are beyond their fence.
+    """
     ordered = losses.sort().values
-    median, high = (ordered[int(fraction * (len(losses) - 1))] for fraction in (0.5, 0.99))
-    return high + (_FENCE_SPREADS * (high - median)).clamp(min=_FENCE_NATS)
+    middle, first, last = (int(fraction * (len(losses) - 1)) for fraction in (0.5, 0.9, 0.99))
+    highs = ordered[first : last + 1]
+    fences = highs + (_FENCE_SPREADS * (highs - ordered[middle])).clamp(min=_FENCE_NATS)
+    return torch.cat([fences[:-1].where(highs[1:] > fences[:-1], torch.inf), fences[-1:]]).min()
 
 
 class RowObjective(Objective):

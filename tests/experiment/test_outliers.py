@@ -15,6 +15,7 @@ from cnf.config.loading import load_config
 from cnf.data.outliers import find_outliers
 from cnf.data.toys import moons
 from cnf.errors import InputError, Notice
+from cnf.objectives.minibatches import outlier_fence
 from cnf.runs.evaluation import summarise
 from cnf.runs.summary import describe_result
 from cnf.tasks.dataset import load_dataset
@@ -203,3 +204,18 @@ def test_a_row_that_decides_a_mean_is_named_in_any_block(row):
         result = summarise(log_prob.split(1024), "rows", str)
     assert result["mean_log_prob"] == pytest.approx(log_prob.mean().item())
     assert result["standard_error"] == pytest.approx(log_prob.std().item() / 2049**0.5)
+
+
+@pytest.mark.parametrize(("rows", "strays"), [(20, 2), (50, 2), (100, 3), (1000, 60)])
+def test_stray_rows_do_not_hide_each_other(rows, strays):
+    log_prob = -torch.linspace(1, 5, rows, dtype=torch.float64)
+    log_prob[:strays] = -1e4 - torch.arange(strays)
+    without = log_prob[strays:].mean()
+    with pytest.warns(Notice, match=f"at {strays} rows of .* from {without:.4f} to"):
+        summarise([log_prob], "rows", str)
+
+
+def test_a_tail_without_a_gap_is_fenced_at_its_99th_percentile():
+    assert outlier_fence(torch.linspace(0, 1, 101)) == pytest.approx(10.99)
+    assert outlier_fence(torch.linspace(0, 100, 101)) == pytest.approx(99 + 3 * 49)
+    assert outlier_fence(torch.tensor([2.0])) == 12
