@@ -40,7 +40,7 @@ def evidence_of(log_weights: Tensor) -> Evidence:
     """Return the estimate of log Z that these importance weights give."""
     log_weights, n = log_weights.cpu().double(), len(log_weights)
     log_z = float(log_weights.logsumexp(0)) - math.log(n)
-    weights = (log_weights - log_z).exp()
+    weights = n * log_weights.softmax(0)  # A huge log Z is too coarse to subtract.
     effective = n / float(weights.square().mean())
     trusted = tail_index(log_weights) < _HEAVY_TAIL and effective >= min(FEWEST_EFFECTIVE, 0.9 * n)
     return Evidence(log_z, float(weights.std()) / n**0.5 if trusted else math.inf, effective, n)

@@ -111,6 +111,12 @@ def test_an_error_bar_on_log_z_holds_or_is_withheld(dim):
     assert given[4.0, 0.7] == given[0.0, 3.0] == 0
 
 
+@pytest.mark.parametrize("offset", [0.0, -1e18, 1e30])
+def test_a_constant_in_the_log_weights_leaves_their_effective_number(offset):
+    log_weights = torch.tensor([0.0, -math.inf]).repeat(200) + offset
+    assert evidence_of(log_weights).effective_sample_size == pytest.approx(200)
+
+
 def test_tempering_finds_log_z_and_the_shares_of_far_modes():
     modes = D.Normal(torch.tensor([[-6.0], [6.0]]).expand(2, 4), 0.5)
 
