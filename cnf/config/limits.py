@@ -17,6 +17,8 @@ _SMALLEST = {"model": {"hidden": [], "time_degree": 1, "affine": False}, "train"
 # Keys that may be as large as one likes, and keys by which training divides.
 _UNBOUNDED = {"seconds", "checkpoint_seconds", "max_step_size", "masses", "weights"}
 _DIVISORS = {"t1", "masses", "scale"}
+_LONGEST_SPAN = 1e6  # Over a longer one, the first change of the weights throws every point away.
+_ROUNDING_OF_ERRORS = 0.01  # in a step's error estimate, in units of eps times the step
 
 
 def require_usable_numbers(config: Config) -> None:
@@ -31,7 +33,18 @@ def require_usable_numbers(config: Config) -> None:
                 f"{key} is {value:g}, which is too {'large' if large else 'small'} to square in "
                 f"{config.dtype}; bring it nearer to 1{wider}."
             )
-    solver, length = config.solver, config.model.t1 / config.model.blocks
+    if config.model.t1 > _LONGEST_SPAN and config.objective.kind != "fokker_planck":
+        raise InputError(
+            f"model.t1 is {config.model.t1:g}, which is too long to solve; only a Fokker-Planck "
+            "equation gives time a meaning, so leave it at 1."
+        )
+    solver, length = config.solver.resolved(), config.model.t1 / config.model.blocks
+    too_tight = max(solver.rtol, solver.atol) * solver.max_steps < _ROUNDING_OF_ERRORS * span.eps
+    if too_tight and solver.steps is None and not solver.method.startswith("scipy:"):
+        raise InputError(
+            f"solver.rtol and solver.atol are too far below {config.dtype}'s precision, "
+            f"{span.eps:.1g}, for {solver.max_steps:,} steps to meet them; raise them."
+        )
     if solver.max_step_size and length / solver.max_step_size > solver.max_steps:
         raise InputError(
             f"{solver.max_steps:,} steps of solver.max_step_size cannot cross a block of length "

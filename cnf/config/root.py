@@ -139,7 +139,7 @@ class TrainConfig(Section):
         "After this many validations without a gain, anneal briefly and stop. "
         "`null` uses the whole budget."
     )
-    evaluation_samples: Annotated[Count, Field(ge=16)] = Field(
+    evaluation_samples: Annotated[Count, Field(ge=16, le=10**8)] = Field(
         8192, description="Samples behind the errors that an equation's run reports."
     )
     compile: Annotated[bool | Literal["auto"], or_auto("true or false")] = Field(

@@ -208,7 +208,10 @@ def test_an_alias_stands_for_its_anchor(load):
             "64,048,000 weights .* 1.00 GB; lower model.hidden",
         ),
         (QUARTIC + "train: {batch_size: 1e9}", "lower train.batch_size"),
-        (QUARTIC + "train: {evaluation_samples: 1e9}", "lower train.evaluation_samples"),
+        (
+            QUARTIC.replace("dim: 1", "dim: 2") + "train: {evaluation_samples: 1e8}",
+            "lower train.evaluation_samples",
+        ),
     ],
 )
 def test_what_cannot_fit_in_memory_is_refused_as_it_is_read(load, monkeypatch, text, remedy):
