@@ -23,6 +23,7 @@ from cnf.data.table import (
 from cnf.errors import InputError, counted, listing, notify, quoted
 
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
+_OTHER_MARKS = ("%", "//", "!")
 
 
 class Record(NamedTuple):
@@ -278,7 +279,7 @@ def _is_comment(record: Record, width: int, wordless: list[int], numbers_lead: b
     `numbers_lead` says that rows begin with a number, or else a code such as #12 or #N/A.
     """
     if not record.marked:
-        return False
+        return numbers_lead and _is_other_comment(record.cells, width, spaced=bool(wordless))
     first, *others = (cell.strip() for cell in record.cells)
     if len(record.cells) != width or first.startswith(("# ", "```")):
         return True
@@ -290,6 +291,15 @@ def _is_comment(record: Record, width: int, wordless: list[int], numbers_lead: b
     cells = (record.cells[index] for index in wordless if index)
     has_word = any(not (is_number(cell) or is_missing(cell)) for cell in cells)
     return has_word or (first == "#" and (0 in wordless or not has_number))
+
+
+def _is_other_comment(cells: list[str], width: int, *, spaced: bool) -> bool:
+    """Tell a comment of MATLAB's, C's or Fortran's from a header such as "% fat,age"."""
+    if not (first := cells[0].lstrip()).startswith(_OTHER_MARKS):
+        return False
+    if spaced and not first.strip("".join(_OTHER_MARKS)):
+        return len(cells) != width or any(map(is_number, cells))
+    return len(cells) == 1 < width
 
 
 def _commented_header(
@@ -372,7 +382,7 @@ def refuse_totals(table: Table) -> None:
 
 def _usual_width(records: list[Record]) -> int:
     """Return the commonest number of fields, leaning to the end, where titles cannot be."""
-    plain = [record for record in records if not record.marked] or records
+    plain = [r for r in records if not (r.marked or r.cells[0].startswith(_OTHER_MARKS))] or records
     return Counter(len(record.cells) for record in plain[len(plain) // 2 :]).most_common(1)[0][0]
 
 

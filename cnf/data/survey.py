@@ -97,7 +97,10 @@ def _mixed_with_text(table: Table, index: int, values: np.ndarray) -> str:
     are_names = (numbers == numbers.round()).all() and len(np.unique(numbers)) == len(numbers)
     are_typos = len(texts) <= max(1, _TYPO_FRACTION * len(table)) and not are_names
     if are_typos or is_accounting_negative(first):
-        raise InputError(table.bad_cell(int(texts[0]), index, len(texts) - 1) + ".")
+        raise InputError(
+            f"{table.bad_cell(int(texts[0]), index, len(texts) - 1)}. If the column holds names "
+            "or codes, write a config that lists it under data.drop."
+        )
     return f"text among its numbers, such as {quoted(first, 30)} in {table.row_name(texts[0])}"
 
 

@@ -120,6 +120,7 @@ def test_a_table_without_a_header_keeps_its_first_row(read):
     [
         *("# Created in 2026", "# seed 42 0.5", "## Created in 2026", "#\tCreated\tin\t2026"),
         *("#Created on 26 December", "# 2026 12 26", "#0.5 1.5 2.5 3.5"),
+        *("% Created in 2026", "%% second run", "// seed 42 0.5", "! 0.5 1.5 2.5 3.5"),
     ],
 )
 @pytest.mark.parametrize("place", [0, 2, 400])
@@ -141,6 +142,13 @@ def test_a_comment_as_wide_as_the_header_below_it_is_skipped(read, text):
 @pytest.mark.parametrize("code", ["#N/A", "#DIV/0!", "#WERT!", "#12", "####"])
 def test_a_code_among_numbers_begins_a_row(read, code):
     assert read(f"x,y\n{code},0.5\n" + "1.5,2\n" * 9).cell(0, 0) == code
+
+
+@pytest.mark.parametrize("text", ["% fat,x\n1,0.5\n% second day\n2,1.5\n", "% x\n1 0.5\n2 1.5\n"])
+@pytest.mark.filterwarnings("ignore:.*comment on line 3")
+def test_a_header_may_begin_with_a_percent_sign(read, text):
+    table = read(text)
+    assert (table.names[0][0], numbers(table)) == ("%", [[1, 0.5], [2, 1.5]])
 
 
 def test_a_lone_hash_among_symbols_begins_a_row(read):

@@ -79,6 +79,11 @@ def test_one_mistyped_measurement_is_for_the_user_to_correct():
         survey(read_table(table().assign(y=["1.2.3", *Y[1:]])))
 
 
+def test_a_rare_name_among_repeated_numbers_need_not_cost_its_rows():
+    with pytest.raises(InputError, match=r"'LINE' is not a number.*data\.drop"):
+        survey(read_table(table().assign(ticket=["LINE", *(str(n // 2) for n in NUMBERS[1:])])))
+
+
 @settings(max_examples=40)
 @given(st.lists(st.sampled_from([*DROPPED, *KEPT, *KEPT]), unique=True, min_size=3))
 def test_a_draft_trains_on_at_least_half_of_the_rows(chosen):
