@@ -115,8 +115,8 @@ class TrainConfig(Section):
     )
     effort: Annotated[Positive, Field(ge=0.001, le=100)] = Field(
         1.0,
-        description="Multiplies the work and the accuracy that a Fokker-Planck run chooses for "
-        "itself.",
+        description="For an equation: multiplies the default `steps`, or the work and the accuracy "
+        "that `gauss_newton` chooses.",
     )
     batch_size: Count = chosen("Rows or samples in a step, over all processes.")
     optimizer: Annotated[str, choice(["adam", "soap"])] = chosen(

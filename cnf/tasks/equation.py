@@ -26,6 +26,7 @@ from cnf.problems.densities import Estimate
 from cnf.runs.format import Architecture
 from cnf.runs.run import Run, saved_flow
 from cnf.tasks.base import Task
+from solvers import SolverError
 
 _Equation = TypeVar("_Equation", bound=Equation)
 
@@ -70,7 +71,7 @@ class EquationTask(Task, Generic[_Equation]):
         """Return the config with an equation's defaults."""
         model = {"hidden": [32, 32], "activation": "silu", "time_degree": 4, "affine": True}
         train = {
-            "steps": 2000,
+            "steps": round(2000 * config.train.effort),
             "batch_size": 256,
             "optimizer": "soap",
             "learning_rate": 0.02,
@@ -130,7 +131,7 @@ class EquationTask(Task, Generic[_Equation]):
         flow = saved_flow(run).flow()
         try:
             solution = self.measure(flow, self.config.train.evaluation_samples)
-        except DerivativeError as error:  # which training may not have needed
+        except (DerivativeError, SolverError) as error:  # which training may not have met
             advice = f"Its error cannot be measured. {error}"
             return {"solution": {"converged": False, "advice": advice}}
         if not solution.get("converged", True):

@@ -89,7 +89,14 @@ class FokkerPlanckTask(EquationTask[FokkerPlanck]):
         options = {
             key: value for key, value in keys.options.items() if key not in ("tolerance", "method")
         }
-        return FokkerPlanck(**options | functions)
+        equation = FokkerPlanck(**options | functions)
+        noiseless = not callable(diffusion) and not torch.as_tensor(equation.diffusion).any()
+        if noiseless and keys.stationary and keys.method == "gauss_newton":
+            raise InputError(
+                "objective.diffusion is 0, and particles without noise settle into no stationary "
+                "density; give it a positive value, or remove objective.stationary."
+            )
+        return equation
 
     def trial_calls(self, t: Tensor, x: Tensor) -> Iterator[TrialCall]:
         n, dim = x.shape

@@ -19,6 +19,7 @@ from cnf.objectives.distributed import SINGLE_PROCESS
 from cnf.tasks.fokker_planck import FokkerPlanckTask
 from cnf.training.gauss_newton import GaussNewtonTrainer
 from cnf.training.schedule import Budget
+from solvers import SolverError
 
 
 def config(drift="double_well", diffusion=0.25, model=None, stationary=False, **keys):
@@ -103,6 +104,38 @@ def test_a_key_that_the_method_cannot_follow_is_refused():
     stated["objective"]["method"] = "gauss_newton"
     with pytest.raises(InputError, match=r"train\.learning_rate.*objective\.method to descent"):
         cnf.train(stated, "run")
+
+
+@pytest.mark.parametrize("diffusion", [0, [0]])
+def test_a_stationary_density_without_noise_is_refused(diffusion):
+    with pytest.raises(InputError, match=r"diffusion is 0.*no stationary density"):
+        cnf.train(config(diffusion=diffusion, stationary=True), "run")
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_flow_that_cannot_be_measured_has_not_converged(monkeypatch):
+    def fail(*_):
+        raise SolverError("The state is NaN", "check the weights.", 1.0, [0])
+
+    monkeypatch.setattr(FokkerPlanckTask, "measure", fail)
+    run, notices = quietly(config(steps=2))
+    assert run.metrics["solution"]["converged"] is False
+    assert "cannot be measured. The state is NaN" in notices
+
+
+@pytest.mark.parametrize(
+    "objective",
+    [
+        {"kind": "ground_state", "potential": lambda x: x.square().sum(-1)},
+        {"kind": "reverse_kl", "target": lambda x: -x.square().sum(-1)},
+        {"kind": "fokker_planck", "drift": "double_well", "diffusion": 1, "method": "descent"},
+    ],
+    ids=lambda objective: objective["kind"],
+)
+@pytest.mark.usefixtures("no_figures")
+def test_the_effort_multiplies_the_steps_of_a_descent(objective):
+    run, _ = quietly(config(effort=0.001) | {"objective": objective})
+    assert run.metrics["steps"] == 2
 
 
 @BOTH
