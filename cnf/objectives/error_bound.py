@@ -146,9 +146,6 @@ def bound_from_paths(
     shares = torch.linspace(0, 1, times + 1, dtype=torch.float64)
     try:
         x = flow.sample(n, t=0.0 if mixing is None else None, generator=generator)
-        edges = (_times_at(shares, flow) if mixing is None else span * shares).to(x.device)
-        lengths = edges.diff()[:, None]
-        t = edges[:-1, None] + lengths * lengths.new_empty(times, n).uniform_(generator=generator)
         # The paths' own bias changes the bound only in proportion, so long steps serve.
         paths = Paths(
             pde,
@@ -158,6 +155,11 @@ def bound_from_paths(
             frozen_at=None if mixing is None else flow.t1,
             bounds=bounds_of(flow),
         )
+        edges = (_times_at(shares, flow) if mixing is None else span * shares).to(x.device)
+        edges = torch.cat([edges, _switches(paths, span, times)]).unique()
+        lengths = edges.diff()[:, None]
+        places = lengths.new_empty(len(lengths), n).uniform_(generator=generator)
+        t = edges[:-1, None] + lengths * places
         points = paths.follow(t)
         errors = _along(pde._local_errors, flow, points, t if mixing is None else None)
     except FAILURES as error:
@@ -175,6 +177,12 @@ def bound_from_paths(
     if mixing is not None or (bound.problem and not _is_continuous(pde, flow)):
         return bound
     return _tighter(bound, _girsanov(costs[-1], span))
+
+
+def _switches(paths: Paths, span: float, most: int) -> Tensor:
+    """Return times that give a pulse its own spans. Few paths would see it in a longer one."""
+    found = torch.cat([paths.switches(span * k / 16, span * (k + 1) / 16)[:-1] for k in range(16)])
+    return found[:: len(found) // (4 * most) + 1]
 
 
 def _is_continuous(pde: Problem, flow: CNF) -> bool:

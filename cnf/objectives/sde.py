@@ -117,7 +117,7 @@ class Paths:
         step = self.state.step if self.steps else end.max().expand(count)
         state = self.state._replace(step=step.clamp(max=longest))
         weights, floor = self._survey(state)
-        switches = self._switches(float(whole.t.min()), float(end.max()))
+        switches = self.switches(float(whole.t.min()), float(end.max()))
         limit, taken = longest, 0
         while True:
             going = state.t < end
@@ -132,7 +132,7 @@ class Paths:
                 state = _State(*(part[..., keep] for part in state))
                 rows, end = rows[keep], end[keep]
             stop = end
-            if switches is not None:
+            if len(switches) > 1:
                 stop = end.minimum(switches[torch.searchsorted(switches, state.t, right=True)])
             state, rate = self._step(state, stop, weights, floor, limit)
             if taken % 8 == 0:
@@ -152,6 +152,40 @@ class Paths:
         times = torch.cat([crossing, spread.square() / _median(_diagonal(diffusion))])
         times = times[times.isfinite() & (times > 0)]
         return float(times.min()) if len(times) else 1e-6
+
+    def switches(self, start: float, end: float) -> Tensor:
+        """Return rising times around each sudden change of b or D, and then infinity.
+
+        Steps must land on them, or they would misplace a switch and leap over a pulse.
+        """
+        never = self.state.t.new_full((1,), math.inf)
+        if self.frozen_at is not None:
+            return never
+        points = self.state.x[:, [0, -1]]
+
+        def values_at(t: Tensor) -> Tensor:
+            parts = self._coefficients(t.repeat(2), points.repeat_interleave(len(t), 1))
+            rows = [part.reshape(-1, len(t)) for part in parts if part.shape[-1] > 1]
+            return torch.cat(rows).nan_to_num(0, 0, 0)
+
+        grid = torch.linspace(start, end, _SURVEYED_TIMES + 1, dtype=torch.float64)
+        grid = grid.to(points.device)
+        values = values_at(grid)
+        sizes = values.abs().amax(1, keepdim=True)
+        changes = values.diff().abs()
+        (cells,) = (changes > 8 * _median(changes) + sizes / 1000).any(0).nonzero(as_tuple=True)
+        if not len(cells):
+            return never
+        low, high = grid[cells], grid[cells + 1]
+        before, after = values[:, cells], values[:, cells + 1]
+        for _ in range(48):  # Keep the half with more of the change.
+            middle = (low + high) / 2
+            between = values_at(middle)
+            first, second = (((v - between).abs() / sizes).nansum(0) for v in (before, after))
+            early = first > second
+            low, before = low.where(early, middle), before.where(early, between)
+            high, after = middle.where(early, high), between.where(early, after)
+        return torch.cat([grid[cells], high, grid[cells + 1], never]).unique()
 
     def _step(
         self, state: _State, end: Tensor, weights: Tensor, floor: Tensor, limit: float
@@ -240,41 +274,6 @@ class Paths:
         rounding = 100 * torch.finfo(x.dtype).eps * _median(x.abs())
         scale = torch.maximum(scale.where(scale > 0, first_move), rounding)
         return (1 / scale).nan_to_num(0, 0), variance.abs() / 1000
-
-    def _switches(self, start: float, end: float) -> Tensor | None:
-        """Return rising times around each sudden change of b or D, if any, and then infinity.
-
-        Steps must land on them, or they would misplace a switch and leap over a pulse.
-        """
-        if self.frozen_at is not None:
-            return None
-        points = self.state.x[:, [0, -1]]
-
-        def values_at(t: Tensor) -> Tensor:
-            parts = self._coefficients(t.repeat(2), points.repeat_interleave(len(t), 1))
-            rows = [part.reshape(-1, len(t)) for part in parts if part.shape[-1] > 1]
-            return torch.cat(rows).nan_to_num(0, 0, 0)
-
-        grid = torch.linspace(start, end, _SURVEYED_TIMES + 1, dtype=torch.float64)
-        grid = grid.to(points.device)
-        values = values_at(grid)
-        sizes = values.abs().amax(1, keepdim=True)
-        changes = values.diff().abs()
-        (cells,) = (changes > 8 * _median(changes) + sizes / 1000).any(0).nonzero(as_tuple=True)
-        if not len(cells):
-            return None
-        low, high = grid[cells], grid[cells + 1]
-        before, after = values[:, cells], values[:, cells + 1]
-        for _ in range(48):  # Keep the half with more of the change.
-            middle = (low + high) / 2
-            between = values_at(middle)
-            first, second = (((v - between).abs() / sizes).nansum(0) for v in (before, after))
-            early = first > second
-            low, before = low.where(early, middle), before.where(early, between)
-            high, after = middle.where(early, high), between.where(early, after)
-        return torch.cat(
-            [grid[cells], high, grid[cells + 1], high.new_full((1,), math.inf)]
-        ).unique()
 
     def _require_progress(self, state: _State) -> None:
         stalled = (state.step <= 1e-14 * state.t) | (state.step < 1e-36)

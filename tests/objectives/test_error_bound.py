@@ -50,6 +50,13 @@ def test_an_error_that_is_gone_by_the_end_still_counts():
     assert_bounds(RELAXING.error_bound(flow, generator=seeded()), normal_errors(0.2), 1.6)
 
 
+@pytest.mark.parametrize("kick", [0.3, 1.0])
+def test_a_brief_pulse_that_the_flow_missed_counts_in_full(kick):
+    pde = cnf.FokkerPlanck(lambda t, x: kick / 0.001 * ((t > 0.503) & (t < 0.504)) - x, 1.0)
+    bound = pde.error_bound(cnf.CNF(Shift(lambda t: 0.0), 1), generator=seeded())
+    assert_bounds(bound, normal_errors(kick), 1.3)
+
+
 def test_an_exact_flow_has_no_error():
     bound = RELAXING.error_bound(cnf.CNF(Shift(lambda t: 0.0), 3), 32, generator=seeded())
     assert bound.kl < 1e-10
