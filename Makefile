@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 JUPYTER_FLAGS ?= $(if $(filter 0,$(shell id -u)),--allow-root)
 
-.PHONY: run test notebooks docs check-installs install
+.PHONY: run test notebooks docs check-installs check-kernel install
 
 run: install
 	$(BIN)/cnf train cnf/configs/moons.yaml
@@ -24,6 +24,9 @@ docs: install
 
 check-installs:
 	PYTHON=$(PYTHON) scripts/check-installs.sh
+
+check-kernel: install
+	PYTHON=$(BIN)/python scripts/check-kernel.sh
 
 install: $(VENV)/installed
 

@@ -4,7 +4,6 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -122,12 +121,13 @@ class Integrator:
         rows: Any = times.tolist() if can_read(times) and not times.requires_grad else times
         for (block, start, stop), row in zip(self._spans(self.edges[-1]), rows, strict=True):
             inputs = Inputs(block.weights, _context(block, query))
-            for span in pairwise([start, *row]):
-                parts = self._solve(block, dynamics, layout, parts, inputs, span).state
-                saved.append(parts)
-            if block is not self.blocks[-1]:
-                parts = self._solve(block, dynamics, layout, parts, inputs, (row[-1], stop)).state
-        return tuple(map(torch.stack, zip(*saved, strict=True)))
+            ends: Any = [*row] if block is self.blocks[-1] else [*row, stop]
+            span = start, ends[-1]
+            parts, found = self._solve(
+                block, dynamics, layout, parts, inputs, span, ends, lands=True
+            )
+            saved.append([part[: len(row)] for part in found])
+        return tuple(map(torch.cat, zip(*saved, strict=True)))
 
     def _solve(
         self,
@@ -138,6 +138,8 @@ class Integrator:
         inputs: Inputs,
         span: tuple[float | Tensor, float | Tensor],
         save_at: list[float] | Tensor | None = None,
+        *,
+        lands: bool = False,
     ) -> Result:
         input_layout, tensors = flatten(inputs)
         request = Request(
@@ -154,6 +156,7 @@ class Integrator:
             t1=span[1],
             save_at=save_at,
             memory_budget=self.memory_budget,
+            lands=lands,
         )
         return backends.solve(request) if self.compiled else backends.EAGER.solve(request)
 

@@ -94,6 +94,7 @@ results[0].sum().backward()
 print(torch.equal(results[0], results[2]))
 """
     environment = {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    environment["CNF_CACHE_DIR"] = str(tmp_path)
     command = [sys.executable, "-c", script]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert done.stdout == "True\n", done.stderr

@@ -40,20 +40,23 @@ def twins(field, dim=3, solver=FIXED, **options):
     return [cnf.CNF(field, dim, solver=solver, compile=fuse, **options) for fuse in (True, False)]
 
 
-def assert_agree(flows, method, x, **given):
+def assert_agree(flows, method, x, *, within=1, **given):
     """Hold the results, and their gradients in everything, against the eager ones."""
     x = x.clone().requires_grad_()
     results = [getattr(flow, method)(x, **given) for flow in flows]
-    found, expected = ([r] if isinstance(r, torch.Tensor) else list(r) for r in results)
-    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-11)
+    found, expected = (
+        [r] if isinstance(r, torch.Tensor) else [part for part in r if part is not None]
+        for r in results
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-9 * within, atol=1e-11 * within)
     weights = [torch.randn_like(part) for part in expected]
     losses = [
         sum((part * weight).sum() for part, weight in zip(parts, weights, strict=True))
         for parts in (found, expected)
     ]
     inputs = [x, *flows[0].parameters(), *([given["context"]] if "context" in given else [])]
-    gradients = [torch.autograd.grad(loss, inputs) for loss in losses]
-    torch.testing.assert_close(*gradients, rtol=1e-8, atol=1e-10)
+    gradients = [torch.autograd.grad(loss, inputs, materialize_grads=True) for loss in losses]
+    torch.testing.assert_close(*gradients, rtol=1e-8 * within, atol=1e-10 * within)
 
 
 METHODS = pytest.mark.parametrize("method", ["to_base", "log_prob", "derivatives"])
@@ -145,6 +148,107 @@ def test_adaptive_steps_are_those_of_the_solver_layer(method, per_sample, record
     with torch.no_grad():
         found, expected = (getattr(flow, method)(x, t=t) for flow in flows)
     torch.testing.assert_close(found, expected, rtol=1e-8, atol=1e-10)
+
+
+DEPTHS = pytest.mark.parametrize("hidden", [(13,), (17, 19), (5, 7, 4), (4, 6, 3, 5)], ids=str)
+
+
+def conditioned(hidden, batch, **options):
+    """Return two flows of two blocks with everything in them, and a context."""
+    blocks = [
+        mlp(3, hidden, context_dim=2, affine=True),
+        mlp(3, (4,), context_dim=2, time="concat"),
+    ]
+    return twins(blocks, **options), points(batch, 2).requires_grad_()
+
+
+@DEPTHS
+@pytest.mark.parametrize(
+    ("trace", "probes", "regularize"),
+    [
+        (cnf.Hutchinson(), 1, True),
+        (cnf.Hutchinson(), 3, False),
+        (cnf.HutchPlusPlus(), 4, True),
+        ("exact", 2, True),
+        ("exact", 0, True),
+    ],
+    ids=str,
+)
+def test_the_training_pass(hidden, trace, probes, regularize):
+    flows, context = conditioned(hidden, 37, trace=trace)
+    given = {"probe": points(probes, 37, 3) if probes else None, "t": torch.rand(37).double()}
+    assert_agree(flows, "forward", points(37, 3), context=context, regularize=regularize, **given)
+
+
+@DEPTHS
+@pytest.mark.parametrize("hessian", [False, True])
+@pytest.mark.parametrize("landing", [False, True])
+def test_transport(hidden, hessian, landing):
+    flows, context = conditioned(hidden, 19)
+    rows = torch.tensor([[0.0, 0.1, 0.4], [0.6, 0.6, 0.93]], dtype=torch.float64)
+    times = rows if landing else [0.77, 0.0, 0.25, 1.0, 0.25, 0.5, 0.03]
+    assert_agree(flows, "transport", points(19, 3), times=times, hessian=hessian, context=context)
+
+
+@pytest.mark.parametrize(
+    "solver",
+    [
+        *(cnf.Solver(name, steps=3) for name in ("euler", "midpoint", "bosh3", "tsit5")),
+        cnf.Solver(),
+    ],
+    ids=str,
+)
+def test_every_methods_interpolant(solver):
+    times = [0.2, 0.21, 1 / 3, 0.9]
+    assert_agree(twins(mlp(), solver=solver), "transport", points(5, 3), times=times)
+    assert_agree(twins(mlp(), solver=solver), "transport", points(5, 3), times=[0.0])
+
+
+def test_a_hard_sample_sets_the_steps_of_its_own_tile_alone():
+    network = with_activation(nn.Tanh()).double()
+    network[0].weight.data *= 8
+    flow, x = twins(network, solver=cnf.Solver())[0], 30 + points(256, 3)
+    with torch.no_grad():
+        easy = flow.log_prob(x)
+        x[0] = 0
+        beside_hard = flow.log_prob(x)
+    assert torch.equal(easy[64:], beside_hard[64:])
+    assert not torch.equal(easy[1:4], beside_hard[1:4])
+
+
+@pytest.mark.usefixtures("_two_threads")
+def test_tiles_with_their_own_steps_give_the_converged_gradient():
+    flows = twins(mlp(3, (12, 12)), solver=cnf.Solver(rtol=1e-9, atol=1e-9))
+    x = points(90, 3) * torch.logspace(-1, 1, 90).double()[:, None]
+    assert_agree(flows, "derivatives", x, within=1e4)
+
+
+@pytest.mark.parametrize("solver", [cnf.Solver("rk4", steps=9), cnf.Solver(max_step_size=0.02)])
+@pytest.mark.parametrize("method", ["derivatives", "transport"])
+def test_a_trail_that_does_not_fit_is_made_again_for_the_gradient(solver, method, monkeypatch):
+    flows, context = conditioned((4,), 60, solver=solver, memory_budget=500_000)
+    forward, calls = binding.BoundKernel._forward, []
+    monkeypatch.setattr(binding.BoundKernel, "_forward", lambda *a: calls.append(forward(*a)))
+    given = {"times": [0.3, 0.8]} if method == "transport" else {}
+    assert_agree(flows, method, points(60, 3), context=context, **given)
+    assert len(calls) > 4
+
+
+def test_a_trail_may_be_moved_by_a_hook():
+    def misaligned(tensor):
+        return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor.detach())
+
+    flows, x = twins(mlp()), points(9, 3)
+    with torch.autograd.graph.saved_tensors_hooks(misaligned, lambda tensor: tensor):
+        losses = [flow.log_prob(x).sum() for flow in flows]
+    assert_same_gradients(*losses, list(flows[0].parameters()))
+
+
+def test_tiles_that_run_out_of_steps_name_their_hardest_samples():
+    flow = twins(mlp(), solver=cnf.Solver(rtol=1e-12, atol=1e-12, max_steps=3))[0]
+    with pytest.raises(solvers.MaxStepsError, match="max_steps=3") as caught:
+        flow.log_prob(points(200, 3))
+    assert min(caught.value.samples) < 64 < 128 < max(caught.value.samples)
 
 
 @pytest.mark.usefixtures("_two_threads")

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import cnf
+from cnf.flow import backends
 from cnf.flow.backends import torch_compile
 
 KNOTS, RATES, T1 = (0.1, 0.5), (2.0, -1.0, 0.4), 2.0
@@ -147,6 +148,7 @@ def test_blocks_with_different_spans_share_compiled_code(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", lambda f, **kw: compile_(f, backend=counting, **kw))
     monkeypatch.setattr(torch_compile, "_kernels", {})
+    monkeypatch.setattr(backends, "BACKENDS", [torch_compile.TorchCompile()])
     flow = perceptrons([k * k / 144 for k in range(13)], solver=cnf.Solver("rk4", steps=1))
     z = torch.randn(6, 2, dtype=torch.float64)
     with torch.no_grad():

@@ -96,7 +96,7 @@ def test_writing_to_arguments_changes_nothing(use, spoil):
 
 
 def test_a_function_may_reuse_the_memory_of_its_result():
-    x, buffer = points(50, 1), torch.empty(50, 1, dtype=torch.float64)
+    x, buffer = points(50, 1), torch.empty(10**5, 1, dtype=torch.float64)
 
     def reusing(t, x):
         result = -x + t

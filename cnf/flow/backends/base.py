@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -43,6 +44,8 @@ class Request(Workload):
     t1: float | Tensor
     save_at: list[float] | Tensor | None
     memory_budget: int | None
+    lands: bool = False
+    """Whether the fixed steps are taken anew up to each of `save_at`, which ends at `t1`."""
 
 
 class Result(NamedTuple):
@@ -84,16 +87,15 @@ class Eager(Backend):
 
 def integrate(request: Request, evaluate: Callable[..., Parts]) -> Result:
     """Solve a request by the solver layer, with `evaluate` in the place of its system."""
-    solution = solve(
-        partial(rate, evaluate, request.system.state),
-        request.state,
-        request.t0,
-        request.t1,
-        request.solver,
-        args=request.inputs,
-        save_at=request.save_at,
-    )
-    return Result(solution.y, () if request.save_at is None else solution.saved)
+    f, times = partial(rate, evaluate, request.system.state), request.save_at
+    run = partial(solve, f, solver=request.solver, args=request.inputs)
+    if times is None or not request.lands:
+        solution = run(request.state, request.t0, request.t1, save_at=times)
+        return Result(solution.y, () if times is None else solution.saved)
+    states = [request.state]
+    for span in pairwise([request.t0, *times]):
+        states.append(run(states[-1], *span).y)
+    return Result(states[-1], tuple(map(torch.stack, zip(*states[1:], strict=True))))
 
 
 def rate(

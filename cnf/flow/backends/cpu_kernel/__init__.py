@@ -1,23 +1,46 @@
 """The back end that runs whole solves of a perceptron's flow in one fused CPU kernel.
 
 The C++ in `source/`, which is built at first use, repeats the mathematics of
-`cnf.fields.mlp_closed_form` and `solvers.methods`, and adds their transposes for the backward pass.
+`cnf.fields.mlp_closed_form`, `cnf.flow.dynamics` and `solvers`, and adds their transposes for the
+backward pass.
 """
+
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from cnf._torch_compat import can_read
+from cnf.calculus.directions import axes
+from cnf.calculus.jet import Frame
 from cnf.calculus.memory import DEFAULT_BUDGET
 from cnf.fields.mlp_closed_form import Perceptron, PerceptronWeights
 from cnf.flow.backends.base import Backend, Declined, Request, Result, Workload
 from cnf.flow.backends.cpu_kernel import library
-from cnf.flow.backends.cpu_kernel.binding import Kernel, is_well_formed
-from cnf.flow.backends.cpu_kernel.solve import are_plain, solve_fused
-from cnf.flow.dynamics import Density, DensityJets, Position, tensors_of
+from cnf.flow.backends.cpu_kernel.binding import Kernel
+from cnf.flow.backends.cpu_kernel.library import Variant
+from cnf.flow.backends.cpu_kernel.network import is_well_formed
+from cnf.flow.backends.cpu_kernel.solve import are_plain, solve_fused, solve_with_pullback
+from cnf.flow.backends.cpu_kernel.steps import method_of, steps_of
+from cnf.flow.dynamics import (
+    Density,
+    DensityJets,
+    HessianTransport,
+    Parts,
+    Position,
+    ScoreTransport,
+    flatten,
+    tensors_of,
+)
+from cnf.flow.estimators import Hutchinson, HutchPlusPlus
 from solvers.methods.runge_kutta import TABLEAUS
 from solvers.times import Span, as_time
 
 _MOST_ROWS = 2048  # A few jets stand on each thread's stack.
+_MOST_AXES = 8  # Beyond, the jets of all pairs of axes outgrow the cache.
+_SYSTEMS = (Position, Density, DensityJets, ScoreTransport, HessianTransport)
+_ESTIMATORS = (type(None), Hutchinson, HutchPlusPlus)  # A flow turns the last into Hutchinson's.
 
 
 class CpuKernel(Backend):
@@ -30,8 +53,9 @@ class CpuKernel(Backend):
         route, dynamics, solver = workload.block.route, workload.dynamics, workload.solver
         if not isinstance(route, Perceptron) or not route.activations:
             raise Declined("the field is no perceptron with a hidden layer")
-        if not isinstance(dynamics, DensityJets) and dynamics not in (Position(), Density()):
-            raise Declined("it has no transport, estimator or regulariser")
+        estimator = getattr(dynamics, "estimator", None)
+        if type(dynamics) not in _SYSTEMS or type(estimator) not in _ESTIMATORS:
+            raise Declined("it does not know the system or its estimator")
         if solver.method not in TABLEAUS:
             raise Declined("the method is another library's")
         if workload.gradients and solver.adjoint not in ("direct", "checkpoint"):
@@ -40,43 +64,104 @@ class CpuKernel(Backend):
             raise Declined("it needs a CPU, float32 or float64, and a C++ compiler")
 
     def solve(self, request: Request) -> Result:
-        system, route, dynamics = request.system, request.block.route, request.dynamics
-        assert isinstance(route, Perceptron)
-        state, inputs = system.state.fill(request.state), system.inputs.fill(request.inputs)
-        z, times, tableau = state.z, (request.t0, request.t1), TABLEAUS[request.solver.method]
-        if not are_plain(request.state + request.inputs):
-            raise Declined("a tensor is empty, traced or not plain numbers of one type")
-        if request.save_at is not None or any(map(_is_differentiated, times)):
-            raise Declined("it neither saves states nor differentiates in time")
-        if not is_well_formed(route, inputs, *z.shape):
-            raise Declined("the weights' shapes do not fit together")
-        rows = 1 + sum(part.shape[1] for part in state.z_rows)
-        evaluations = len(tableau.weights) if request.gradients else 1
-        need = _bytes_a_thread(inputs.weights, rows, evaluations)
-        threads = min(torch.get_num_threads(), (request.memory_budget or DEFAULT_BUDGET) // need)
-        if not threads or rows > _MOST_ROWS:
-            raise Declined("one tile is too large for the stack or the memory budget")
-        if isinstance(dynamics, DensityJets):
-            built = library.library(z.dtype, state.z_rows[0].shape[1], dynamics.frame.curvature)
-        else:
-            built = library.library(z.dtype, 0, "none")
-        if built is None:
-            raise Declined("the build failed")
-        t0, t1 = (as_time("t", t, z, len(z)) for t in times)
-        # In a span of tensors, slopes are rates in progress, as the kernel's are.
-        span = Span(torch.as_tensor(t0, dtype=z.dtype, device=z.device), t1, z).detached()
-        start, end = span.tensor(span.start), span.tensor(span.end)
-        return Result(
-            solve_fused(request, Kernel(built, route, tableau, start, end, threads), span)
-        )
+        request = _with_probes(request)
+        return solve_fused(request, _kernel(request, each_sample=False))
+
+    def solve_with_pullback(
+        self, request: Request, *, recorded: bool
+    ) -> tuple[Parts, Callable[[Parts], Parts]]:
+        """Return the last state, and the map from its cotangents to each sample's gradients.
+
+        Those are `(batch, *weight.shape)`, for each of the flat weights in turn. Unless `recorded`,
+        the map has to solve again. One kernel serves both.
+        """
+        request = _with_probes(request)
+        return solve_with_pullback(request, _kernel(request, each_sample=True), recorded)
 
 
-def _is_differentiated(t: float | Tensor) -> bool:
-    return isinstance(t, Tensor) and t.requires_grad and torch.is_grad_enabled()
+def _with_probes(request: Request) -> Request:
+    """Give an exact Jacobian norm the axes as its probes, at the length that suits their mean."""
+    system, z = request.system, request.state[0]
+    if not (isinstance(system.dynamics, Density) and system.dynamics.regularize):
+        return request
+    if (inputs := system.inputs.fill(request.inputs)).probes is not None:
+        return request
+    dim = z.shape[1]
+    probes = (axes(z.detach()) * dim**0.5).expand(dim, *z.shape)
+    layout, tensors = flatten(inputs._replace(probes=probes))
+    return replace(request, system=replace(system, inputs=layout), inputs=tensors)
 
 
-def _bytes_a_thread(weights: PerceptronWeights, rows: int, evaluations: int) -> int:
+def _kernel(request: Request, *, each_sample: bool) -> Kernel:
+    """Return the kernel for a request, or decline it."""
+    route, z, times = request.block.route, request.state[0], (request.t0, request.t1)
+    assert isinstance(route, Perceptron)
+    inputs = request.system.inputs.fill(request.inputs)
+    if not are_plain(request.state + request.inputs):
+        raise Declined("a tensor is empty, traced or not plain numbers of one type")
+    if any(map(_is_differentiated, (*times, request.save_at, inputs.probes))):
+        raise Declined("it differentiates neither times nor probes")
+    if request.save_at is not None and not _has_plain_saves(request):
+        raise Declined("it saves no jets, and only at times that are shared and can be read")
+    if not is_well_formed(route, inputs, *z.shape):
+        raise Declined("the weights' shapes do not fit together")
+    variant, budget = _variant(request, each_sample), request.memory_budget or DEFAULT_BUDGET
+    rows = 1 + variant.directions + Frame(variant.curvature).rows(variant.directions)
+    need = _bytes_a_thread(inputs.weights, rows, each_sample)
+    threads = min(torch.get_num_threads(), budget // need)
+    if not threads or rows > _MOST_ROWS:
+        raise Declined("one tile is too large for the stack or the memory budget")
+    if (built := library.library(variant)) is None:
+        raise Declined("the build failed")
+    t0, t1 = (as_time("t", t, z, len(z)) for t in times)
+    # In a span of tensors, slopes are rates in progress, as the kernel's are.
+    span = Span(torch.as_tensor(t0, dtype=z.dtype, device=z.device), t1, z).detached()
+    method, steps = method_of(request.solver.method), steps_of(request, span)
+    return Kernel(
+        built,
+        variant,
+        request.system,
+        request.solver,
+        method,
+        steps,
+        span,
+        threads,
+        rows,
+        budget // 4,
+    )
+
+
+def _variant(request: Request, each_sample: bool) -> Variant:
+    dynamics, state = request.dynamics, request.system.state.fill(request.state)
+    plain = Variant(request.dtype, each_sample=each_sample)
+    if isinstance(dynamics, DensityJets):
+        (_, directions, dim), curvature = state.z_rows[0].shape, dynamics.frame.curvature
+        deep = len(request.block.weights.matrices) > 3
+        if deep and curvature == "sum" and directions == dim <= _MOST_AXES:
+            return plain._replace(system="laplacian", directions=dim, curvature="pairs")
+        return plain._replace(directions=directions, curvature=curvature)
+    if isinstance(dynamics, ScoreTransport):
+        return plain._replace(system="score", directions=1)
+    if isinstance(dynamics, HessianTransport):
+        return plain._replace(system="hessian", directions=state.z.shape[1], curvature="pairs")
+    return plain if dynamics in (Position(), Density()) else plain._replace(system="training_pass")
+
+
+def _is_differentiated(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
+
+
+def _has_plain_saves(request: Request) -> bool:
+    times = request.save_at
+    if isinstance(request.dynamics, DensityJets) or isinstance(request.t0 - request.t1, Tensor):
+        return False
+    if isinstance(times, Tensor):
+        return times.ndim == 1 and can_read(times)
+    return not any(isinstance(t, Tensor) for t in times or ())
+
+
+def _bytes_a_thread(weights: PerceptronWeights, rows: int, each_sample: bool) -> int:
     """Bound a thread's memory: its tile's jets in the widest vectors, and its own gradients."""
     units = sum(map(len, weights.matrices))
     gradients = sum(tensor.nbytes for tensor in tensors_of(weights))
-    return 64 * (rows + 12) * units * (3 * evaluations + 6) + gradients
+    return 64 * (rows + 12) * units * 12 + gradients * (64 if each_sample else 1)

@@ -3,53 +3,67 @@
 import ctypes
 import hashlib
 import os
+import platform
 import re
 import shlex
+import shutil
 import subprocess
 import tempfile
 import warnings
 from functools import cache
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import torch
 from platformdirs import user_cache_path
 
 from cnf.calculus.jet import Curvature
+from cnf.flow.backends.cpu_kernel.structures import misplaced_members
 
 _SOURCE = Path(__file__).parent / "source"
 _REALS = {torch.float32: "float", torch.float64: "double"}
 # No -ffast-math: NaN and infinity must reach the caller, and the rounding tricks must stand.
 _FLAGS = "-std=c++17 -O2 -ffp-contract=fast -fno-math-errno -shared -fPIC -fvisibility=hidden"
+# By what torch found the processor to have. Unlike -march=native, this takes no compiler to tell.
+_TARGETS = {"AVX2": "-mavx2 -mfma", "AVX512": "-mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma"}
 
 _failed = False
 
 
+class Variant(NamedTuple):
+    """What is fixed in a built kernel. It serves every network, method and batch size."""
+
+    dtype: torch.dtype
+    system: Literal["density", "laplacian", "training_pass", "score", "hessian"] = "density"
+    directions: int = 0
+    curvature: Curvature = "none"
+    each_sample: bool = False
+    """Whether the weights' gradients are each sample's own."""
+
+
 def usable(device: torch.device | str, dtype: torch.dtype) -> bool:
-    """Say whether a kernel can be built for such tensors, without building one."""
-    on_cpu = torch.device(device).type == "cpu"
-    return on_cpu and dtype in _REALS and not _failed and _compiler() is not None
+    """Say whether kernels for such tensors can be built or are cached, without building one."""
+    if torch.device(device).type != "cpu" or dtype not in _REALS or _failed:
+        return False
+    return _compiler() is not None or _any_cached(_REALS[dtype])
 
 
 @cache
-def library(dtype: torch.dtype, directions: int, curvature: Curvature) -> ctypes.CDLL | None:
-    """Return the kernel for jets of this kind. It serves every network, method and batch size."""
+def library(variant: Variant) -> ctypes.CDLL | None:
+    """Return a kernel, or warn and return `None` if there can be none."""
     global _failed
-    compiler = _compiler()
-    assert compiler is not None
-    command = [*compiler[0], *_FLAGS.split(), f"-DREAL={_REALS[dtype]}"]
-    command += [f"-DDIRECTIONS={directions}", f"-DCURVATURE={curvature}"]
-    digest = hashlib.sha256(repr((command, compiler[1])).encode())
-    for file in sorted(_SOURCE.glob("*.?pp")):
-        digest.update(file.read_bytes())
-    name = f"kernel-{digest.hexdigest()[:24]}.so"
+    values = _REALS[variant.dtype], *variant[1:4], int(variant.each_sample)
+    macros = zip(("REAL", "SYSTEM", "DIRECTIONS", "CURVATURE", "EACH_SAMPLE"), values, strict=True)
+    flags = [*_flags(), *(f"-D{macro}={value}" for macro, value in macros)]
+    name = "-".join(map(str, (_prefix(), *values))) + ".so"
     try:
         try:
-            return _load(command, _cache_folder() / name)
+            return _load(flags, _cache_folder() / name)
         except (OSError, RuntimeError):  # No home folder, a read-only one, or a full disk.
             with tempfile.TemporaryDirectory() as folder:
-                return _load(command, Path(folder, name))
+                return _load(flags, Path(folder, name))
     except (OSError, RuntimeError) as error:
-        _failed = True
+        _failed = _compiler() is not None  # Without one, the cache may still have other variants.
         warnings.warn(
             f"The fused kernel could not be built ({error}), so flows use torch.compile; "
             "set CXX to a recent g++ or clang++.",
@@ -59,19 +73,23 @@ def library(dtype: torch.dtype, directions: int, curvature: Curvature) -> ctypes
 
 
 @cache
-def _compiler() -> tuple[list[str], str] | None:
-    """Return a command, and the macros that tell its version and this processor's abilities."""
+def _compiler() -> list[str] | None:
     chosen = os.environ.get("CXX")
-    for name in [chosen] if chosen else ["g++", "clang++", "c++"]:
-        for target in (["-march=native"], ["-mcpu=native"], []):
-            command = [*shlex.split(name), *target]
-            try:
-                found = _run([*command, "-x", "c++", "-E", "-dM", os.devnull])
-            except OSError:
-                break
-            if found.returncode == 0 and "__GNUC__" in found.stdout and os.name == "posix":
-                return command, "".join(sorted(found.stdout.splitlines()))
-    return None
+    commands = map(shlex.split, [chosen] if chosen else ["g++", "clang++", "c++"])
+    return next((c for c in commands if os.name == "posix" and c and shutil.which(c[0])), None)
+
+
+def _flags() -> list[str]:
+    target = _TARGETS.get(torch.backends.cpu.get_cpu_capability(), "")
+    return shlex.split(f"{_FLAGS} {target} {os.environ.get('CNF_KERNEL_FLAGS', '')}")
+
+
+def _prefix() -> str:
+    """Return the start of a kernel's name, which tells its source and its kind of machine."""
+    digest = hashlib.sha256(repr((platform.system(), platform.machine(), _flags())).encode())
+    for file in sorted(_SOURCE.glob("*.?pp")):
+        digest.update(file.read_bytes())
+    return f"kernel-{digest.hexdigest()[:16]}"
 
 
 def _cache_folder() -> Path:
@@ -80,25 +98,43 @@ def _cache_folder() -> Path:
     return user_cache_path("cnf-toolkit").expanduser()  # It raises if there is no home folder.
 
 
-def _load(command: list[str], path: Path) -> ctypes.CDLL:
-    if not _is_whole(path):
-        _build(command, path)
+@cache
+def _any_cached(real: str) -> bool:
+    try:
+        return os.name == "posix" and any(_cache_folder().glob(f"{_prefix()}-{real}-*.so"))
+    except (OSError, RuntimeError):
+        return False
+
+
+def _load(flags: list[str], path: Path) -> ctypes.CDLL:
+    if path.exists():
+        try:
+            return _open(path)
+        except OSError as error:
+            warnings.warn(f"The cached kernel {path} will not load ({error}).", stacklevel=2)
+    _build(flags, path)
+    return _open(path)
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    content = path.read_bytes()  # Loading a truncated library would end the process.
+    if hashlib.sha256(content[:-32]).digest() != content[-32:]:
+        raise OSError("it does not end in its checksum")
     kernel = ctypes.CDLL(str(path))
+    if misplaced := misplaced_members(kernel):
+        raise OSError(f"its structures differ from Python's in {', '.join(misplaced[:3])}")
     kernel.forward.restype = kernel.backward.restype = ctypes.c_bool
+    kernel.tile_size.restype = ctypes.c_long
     return kernel
 
 
-def _is_whole(path: Path) -> bool:
-    """Check the checksum that ends a kernel, since loading a truncated one ends the process."""
-    content = path.read_bytes() if path.exists() else b""
-    return hashlib.sha256(content[:-32]).digest() == content[-32:]
-
-
-def _build(command: list[str], path: Path) -> None:
+def _build(flags: list[str], path: Path) -> None:
+    if (compiler := _compiler()) is None:
+        raise RuntimeError(f"there is no C++ compiler, and the cache lacks {path.name}")
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         built = Path(folder, path.name)
-        command = [*command, str(_SOURCE / "kernel.cpp"), "-o", str(built)]
+        command = [*compiler, *flags, str(_SOURCE / "kernel.cpp"), "-o", str(built)]
         done = _run([*command, "-fopenmp"])
         if done.returncode and re.search("openmp|-lg?omp|libg?omp", done.stderr):
             done = _run(command)  # Without OpenMP, as on a Mac, the kernel takes one thread.

@@ -1,7 +1,7 @@
-"""The kernel's steps under the solver layer's control, and their place in autograd's graph."""
+"""A fused solve's place in autograd's graph, and its gradients for each sample."""
 
-from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,23 +15,42 @@ from cnf._torch_compat import (
     is_transformed,
 )
 from cnf.calculus.tape import Tape
-from cnf.flow.backends.base import Request, rate
-from cnf.flow.backends.cpu_kernel.binding import BoundKernel, Kernel, pack, unpack
-from cnf.flow.dynamics import Parts, System
-from solvers import AdjointError, Solver, Stats
-from solvers.control import DIFFERENTIATED_STEP
-from solvers.methods.runge_kutta import Step, Tableau, take_step
-from solvers.problem import Problem
-from solvers.state import SampleNorm
-from solvers.stepping import Stepper, integrate
-from solvers.times import SaveTimes, Span
+from cnf.flow.backends.base import Request, Result, integrate
+from cnf.flow.backends.cpu_kernel.binding import BoundKernel, Kernel, Trail
+from cnf.flow.dynamics import Parts
+from solvers import AdjointError
 from solvers.trusted import TrustedFunction
 
+_ALIGNMENT = 64  # of the widest vectors, and of torch's own allocations
 
-def solve_fused(request: Request, kernel: Kernel, span: Span) -> Parts:
-    """Return the request's last state, differentiable in its first state and its inputs."""
-    plan = _Plan(kernel, span, request.solver, request.system, request.gradients)
-    return _Solve.apply(plan, *request.state, *request.inputs)
+
+def solve_fused(request: Request, kernel: Kernel) -> Result:
+    """Return the request's states, differentiable in its first state and its inputs."""
+    count, bare = len(request.state), replace(request, state=(), inputs=())
+    if request.gradients:
+        parts = _Solve.apply(kernel, bare, *request.state, *request.inputs)
+    else:
+        parts = BoundKernel(kernel, request.state, request.inputs).solve(recorded=False)[0]
+    return Result(parts[:count], parts[count:])
+
+
+def solve_with_pullback(
+    request: Request, kernel: Kernel, recorded: bool
+) -> tuple[Parts, Callable[[Parts], Parts]]:
+    """Return the last state, and the map from its cotangents to each sample's weight gradients.
+
+    The kernel must be a variant for `each_sample`. A gradient is `(batch, *weight.shape)`.
+    """
+    bound, batch = BoundKernel(kernel, request.state, request.inputs), len(request.state[0])
+    results, trail, most_steps = bound.solve(recorded=recorded)
+    weights = list(zip(request.inputs, kernel.system.inputs.batch_axes, strict=True))
+
+    def pullback(cotangents: Parts) -> Parts:
+        found = [x.new_empty(batch, *x.shape) if axis is None else None for x, axis in weights]
+        bound.pull_back(cotangents, trail, most_steps, found)
+        return tuple(gradient for gradient in found if gradient is not None)
+
+    return results, pullback
 
 
 def are_plain(tensors: Parts) -> bool:
@@ -46,141 +65,78 @@ def are_plain(tensors: Parts) -> bool:
             and x.dtype == dtype
             and x.layout == torch.strided
             and x.numel()
+            and x.data_ptr()  # Autograd has zeros that take no memory.
+            and not x.is_neg()
             for x in tensors
         )
     )
 
 
-@dataclass(frozen=True)
-class _Plan:
-    """What a solve's graph keeps besides its tensors."""
-
-    kernel: Kernel
-    span: Span
-    solver: Solver
-    system: System
-    recorded: bool
-
-    def split(self, tensors: Any) -> tuple[Any, Any]:
-        """Split anything that is ordered like a solve's tensors into the state and the inputs."""
-        count = len(self.system.state.batch_axes)
-        return tuple(tensors[:count]), tuple(tensors[count:])
-
-
 class _Solve(TrustedFunction):
-    """A fused solve. It keeps the state before each step, under `direct` as under `checkpoint`."""
+    """A fused solve. It keeps the same, under `direct` as under `checkpoint`."""
 
     @staticmethod
-    def forward(ctx: Any, plan: _Plan, *tensors: Tensor) -> Parts:
-        parts, inputs = plan.split(tensors)
-        state = plan.system.state.fill(parts)
-        first = pack(state)
-        kernel = BoundKernel(plan.kernel, plan.system.inputs, inputs, first, [None] * len(inputs))
-        last, ctx.grid, starts = _take_steps(
-            kernel, first, plan.span, plan.solver, recorded=plan.recorded
-        )
-        ctx.plan, ctx.count = plan, len(tensors)
-        saved = (*tensors, plan.kernel.t0, plan.kernel.t1, *starts)
-        ctx.save_for_backward(*saved)
-        ctx.metadata_at_solve = _metadata(saved)
-        return unpack(last, state)
+    def forward(ctx: Any, kernel: Kernel, request: Request, *tensors: Tensor) -> Parts:
+        bound = BoundKernel(kernel, *_split(kernel, tensors))
+        results, trail, ctx.most_steps = bound.solve(recorded=True)
+        ctx.kernel, ctx.request, ctx.steps = kernel, request, trail and trail[:2]
+        kept = (*tensors, kernel.span.start, kernel.span.end, trail and trail.stages)
+        ctx.save_for_backward(*kept)
+        ctx.metadata_at_solve = _metadata(kept)
+        return results
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        plan, saved, needed = ctx.plan, ctx.saved_tensors, ctx.needs_input_grad[1:]
+        kernel, kept, needed = ctx.kernel, ctx.saved_tensors, ctx.needs_input_grad[2:]
         # Autograd misses this, and the kernel would misread them.
-        if _metadata(saved) != ctx.metadata_at_solve:
+        if _metadata(kept) != ctx.metadata_at_solve:
             raise AdjointError(
                 "A weight was cast, moved or replaced between a solve and its backward pass: "
                 "call backward first."
             )
-        tensors, starts = saved[: ctx.count], [x.contiguous() for x in saved[ctx.count + 2 :]]
+        *tensors, _, _, stages = kept
         plain = are_plain(cotangents) and all(map(can_read, cotangents))
         if torch.is_grad_enabled() or not plain:
-            return None, *_eager_gradients(plan, ctx.grid, tensors, needed, cotangents)
-        inputs, wanted = plan.split(tensors)[1], plan.split(needed)[1]
-        pairs = zip(inputs, wanted, strict=True)
+            return None, None, *_eager_gradients(kernel, ctx.request, tensors, needed, cotangents)
+        state, inputs = _split(kernel, tensors)
+        pairs = zip(inputs, _split(kernel, needed)[1], strict=True)
         gradients = [x.new_zeros(x.shape) if need else None for x, need in pairs]
-        of_state = plan.system.state.fill(cotangents)
-        packed = pack(of_state)
-        kernel = BoundKernel(plan.kernel, plan.system.inputs, inputs, packed, gradients)
-        kernel.pull_back(ctx.grid, starts, packed)
-        return None, *unpack(packed, of_state), *gradients
+        trail = ctx.steps and Trail._make([*ctx.steps, _aligned(stages)])
+        bound = BoundKernel(kernel, state, inputs)
+        return (
+            None,
+            None,
+            *bound.pull_back(cotangents, trail, ctx.most_steps, gradients),
+            *gradients,
+        )
 
 
-def _metadata(tensors: Parts) -> list[tuple]:
-    return [(x.shape, x.dtype, x.device) for x in tensors]
+def _split(kernel: Kernel, items: Any) -> tuple[Any, Any]:
+    """Split off as many items as the state has parts."""
+    count = len(kernel.system.state.batch_axes)
+    return tuple(items[:count]), tuple(items[count:])
+
+
+def _aligned(stages: Tensor) -> Tensor:
+    """Undo whatever a hook for saved tensors did to a trail's place in memory."""
+    if stages.is_contiguous() and not stages.data_ptr() % _ALIGNMENT:
+        return stages
+    return stages.clone(memory_format=torch.contiguous_format)
+
+
+def _metadata(tensors: tuple[Any, ...]) -> list[tuple]:
+    return [(x.shape, x.dtype, x.device) for x in tensors if x is not None]
 
 
 def _eager_gradients(
-    plan: _Plan, grid: list[float], tensors: Parts, needed: tuple[bool, ...], cotangents: Parts
+    kernel: Kernel, request: Request, tensors: Any, needed: tuple[bool, ...], cotangents: Parts
 ) -> list[Tensor | None]:
-    """Take the same steps in torch, for a backward pass that is differentiated or vmapped."""
+    """Solve again in torch, for a backward pass that is differentiated or vmapped."""
     with autocast_disabled(), Tape() as tape:
         watched = [tape.watch(x) if need else x for x, need in zip(tensors, needed, strict=True)]
-        (state, inputs), system = plan.split(watched), plan.system
-        problem = Problem.of(
-            lambda t, y: rate(system, system.state, t, y, *inputs),
-            plan.span,
-            SampleNorm(None),
-            Stats(),
-        )
-        for start, end in pairwise(grid):
-            step = take_step(problem, plan.kernel.tableau, start, end, state, None, end_slope=False)
-            state = step.after
+        (state, inputs), solver = _split(kernel, watched), replace(kernel.solver, adjoint="direct")
+        again = replace(request, state=state, inputs=inputs, solver=solver)
+        last, saved = integrate(again, kernel.system)
         varied = [x for x, need in zip(watched, needed, strict=True) if need]
-        found = iter(tape.gradient(state, varied, cotangents, last=True))
+        found = iter(tape.gradient((*last, *saved), varied, cotangents, last=True))
     return [next(found) if need else None for need in needed]
-
-
-def _take_steps(
-    kernel: BoundKernel, state: Tensor, span: Span, solver: Solver, *, recorded: bool
-) -> tuple[Tensor, list[float], list[Tensor]]:
-    """Return the last state, the grid of the steps and, if `recorded`, the state before each."""
-    if solver.steps is not None:
-        grid = [index / solver.steps for index in range(solver.steps + 1)]
-        starts = [torch.empty_like(state) for _ in range(solver.steps * recorded)]
-        return kernel.steps(grid, state, starts), grid, starts
-    if recorded and solver.max_step_size is None and (duration := span.longest()) > 0:
-        solver = replace(solver, max_step_size=DIFFERENTIATED_STEP * duration)
-    norm = SampleNorm(len(state))
-    problem = Problem(lambda progress, y: (kernel.slope(progress, y[0]),), span, norm, Stats())
-    stepper = _Stepper(problem, kernel=kernel, starts={} if recorded else None)
-    (last,), _ = integrate(stepper, (state,), solver, SaveTimes())
-    visited = stepper.starts or {}
-    return last, [*visited, 1.0], list(visited.values())
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Stepper(Stepper):
-    """Attempts each adaptive step by the kernel, and leaves their control to the solver layer."""
-
-    kernel: BoundKernel
-    starts: dict[float, Tensor] | None
-    """The states that steps were tried from: all ends of accepted steps, by their progress."""
-
-    def step(
-        self,
-        tableau: Tableau,
-        start: float,
-        end: float,
-        y: Parts,
-        slope: Parts | None,
-        *,
-        end_slope: bool,
-    ) -> Step:
-        assert slope is not None
-        if self.starts is not None:
-            self.starts[start] = y[0]
-        after, last, error = self.kernel.attempt(start, end, y[0], slope[0])
-        return _Step(tableau, start, end, end - start, y, (after,), [(last,)], estimate=error)
-
-
-@dataclass
-class _Step(Step):
-    """A step whose error estimate the kernel has already formed."""
-
-    estimate: Tensor = field(kw_only=True)
-
-    def error(self) -> Parts:
-        return (self.estimate,)

@@ -60,12 +60,13 @@ INLINE Series times_input(vec a, Series g) {
     return g;
 }
 
-// Replaces the argument that stands first in each of `terms` by the activation's series there.
-inline void expand(const Layer& layer, Buffer<Terms>& terms) {
+// Sets each of `terms` to the activation's series at `argument` of its index.
+template <class Argument>
+void expand(const Layer& layer, Terms* terms, long count, Argument argument) {
     const auto by = [&](auto series_at) {
-        for (Terms& each : terms) {
-            const Series series = series_at(each.of[0]);
-            UNROLLED for (int n = 0; n < TERMS; ++n) each.of[n] = series.of[n];
+        for (long i = 0; i < count; ++i) {
+            const Series series = series_at(argument(i));
+            UNROLLED for (int n = 0; n < TERMS; ++n) terms[i].of[n] = series.of[n];
         }
     };
     const real beta = layer.beta, threshold = layer.threshold;

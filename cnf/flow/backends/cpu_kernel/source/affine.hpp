@@ -5,55 +5,62 @@
 
 class Affine {
   public:
-    explicit Affine(const Network& network)
+    Affine(const Network& network, const Basis& basis, Gradients& gradients)
         : dim_(network.dim), count_(network.affine.values ? network.time_degree + 1 : 0),
-          with_divergence_(network.with_divergence), matrices_(network.affine, count_ * dim_, dim_),
-          biases_(network.affine_bias, count_ * dim_), traces_(network.affine_trace, count_),
+          basis_(basis), matrices_(network.affine, count_ * dim_, dim_, gradients),
+          biases_(network.affine_bias, gradients), traces_(network.affine_trace, gradients),
           terms_(count_ * dim_ * VECTORS) {}
 
-    // Adds to the velocity, and to the divergence that follows it in `rate`.
-    void apply(Jet* rate, const Jet* z, const Basis& basis) {
-        if (!count_) return;
-        matrices_.apply(terms_.data(), z);
-        for (long n = 0; n < count_; ++n)
-            for (int v = 0; v < VECTORS; ++v) {
-                const vec polynomial = basis[n * VECTORS + v];
-                for (long axis = 0; axis < dim_; ++axis) {
-                    Jet& term = terms_[(n * dim_ + axis) * VECTORS + v];
-                    term[0] += biases_[n * dim_ + axis];
-                    add_scaled(rate[axis * VECTORS + v], term, polynomial);
-                }
-                if (with_divergence_) rate[dim_ * VECTORS + v][0] += traces_[n] * polynomial;
-            }
+    void add(Jet* velocity, const Jet* z) {
+        if (count_) matrices_.apply(terms_.data(), z);
+        for_each_term([&](long row, long axis, int v, vec polynomial) {
+            Jet& term = terms_[row * VECTORS + v];
+            term[0] += biases_[row];
+            add_scaled(velocity[axis * VECTORS + v], term, polynomial);
+        });
     }
 
     // Adds to `d_z`.
-    void pull_back(Jet* d_z, const Jet* d_rate, const Jet* z, const Basis& basis, vec* scratch) {
-        if (!count_) return;
-        clear(terms_);
-        for (long n = 0; n < count_; ++n)
-            for (int v = 0; v < VECTORS; ++v) {
-                const vec polynomial = basis[n * VECTORS + v];
-                for (long axis = 0; axis < dim_; ++axis) {
-                    Jet& d_term = terms_[(n * dim_ + axis) * VECTORS + v];
-                    add_scaled(d_term, d_rate[axis * VECTORS + v], polynomial);
-                    biases_.pull_back(n * dim_ + axis, d_term[0]);
-                }
-                if (with_divergence_)
-                    traces_.pull_back(n, d_rate[dim_ * VECTORS + v][0] * polynomial);
-            }
-        matrices_.pull_back(d_z, terms_.data(), z, scratch, true);
+    void pull_back(Jet* d_z, const Jet* d_velocity, const Jet* z) {
+        add_transposed(d_z, d_velocity);
+        add_gradient(z);
+        for_each_term([&](long row, long, int v, vec) {
+            biases_.pull_back(row, v, terms_[row * VECTORS + v][0]);
+        });
     }
 
-    void hand_in() {
-        matrices_.hand_in();
-        biases_.hand_in();
-        traces_.hand_in();
+    // Adds A(t)' u to `out`.
+    void add_transposed(Jet* out, const Jet* u) {
+        for_each_term([&](long row, long axis, int v, vec polynomial) {
+            for_rows<0, ROWS>(
+                [&](int r) { terms_[row * VECTORS + v][r] = polynomial * u[axis * VECTORS + v][r]; });
+        });
+        if (count_) matrices_.apply_transposed(out, terms_.data(), true);
+    }
+
+    // Adds the gradient of u' A(t) w, for the u of the last `add_transposed`.
+    void add_gradient(const Jet* w) { matrices_.add_gradient(terms_.data(), w); }
+
+    void add_trace(Jet* divergence) const {
+        for (long i = 0; i < count_ * VECTORS; ++i)
+            divergence[i % VECTORS][0] += traces_[i / VECTORS] * basis_[i];
+    }
+
+    void pull_back_trace(const Jet* d_divergence) {
+        for (long i = 0; i < count_ * VECTORS; ++i)
+            traces_.pull_back(i / VECTORS, i % VECTORS, d_divergence[i % VECTORS][0] * basis_[i]);
     }
 
   private:
+    template <class F>
+    INLINE void for_each_term(F f) {
+        for (long n = 0; n < count_; ++n)
+            for (long axis = 0; axis < dim_; ++axis)
+                for (int v = 0; v < VECTORS; ++v) f(n * dim_ + axis, axis, v, basis_[n * VECTORS + v]);
+    }
+
     const long dim_, count_;
-    const bool with_divergence_;
+    const Basis& basis_;
     Linear matrices_;
     Coefficients biases_, traces_;
     Units terms_;

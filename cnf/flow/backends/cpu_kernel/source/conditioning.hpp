@@ -22,54 +22,63 @@ inline void chebyshev(Basis& basis, const vec* times, real origin, real horizon)
 class Conditioning {
   public:
     const bool exists, gated;
-    Buffer<vec> context, d_context;  // a tile's, laid out like Units
 
-    Conditioning(const Task& task, long units)
+    Conditioning(const Task& task, long units, const Basis& basis, Gradients& gradients)
         : exists(task.network.time.values || task.network.context.values),
-          gated(task.network.gated),
-          context(task.network.context.values ? (1 + gated) * units * VECTORS : 0),
-          d_context(task.network.context.gradient ? context.size() : 0), units_(units),
+          gated(task.network.gated), given_(task.network.context), basis_(basis), units_(units),
           degree_(task.network.time.values ? task.network.time_degree : 0),
-          shared_(context.empty() && !task.times_differ),
-          time_(task.network.time, (1 + gated) * units * degree_) {}
+          shared_(!given_.values && !task.times_differ), time_(task.network.time, gradients),
+          context_(given_.values ? (1 + gated) * units * VECTORS : 0),
+          d_context_(given_.gradient ? context_.size() : 0) {}
+
+    void read_context(const Tile& tile) {
+        if (given_.values) tile.read(context_.data(), given_.values, context_.size() / VECTORS);
+        for (vec& entry : d_context_) entry = vec{};
+    }
+
+    void write_context_gradient(const Tile& tile) {
+        const long size = d_context_.size() / VECTORS;
+        if (size) tile.write(given_.gradient, size, d_context_.data(), size);
+    }
 
     // Gives the shifts and the gates of `count` units, starting at unit `first`.
-    void evaluate(vec* shifts, vec* gates, long first, long count, const Basis& basis) const {
+    void evaluate(vec* shifts, vec* gates, long first, long count) const {
         for (long unit = 0; unit < count; ++unit) {
             vec shift{}, gate = splat(1);
             UNROLLED for (int v = 0; v < VECTORS; ++v) {
                 if (!v || !shared_) {
-                    shift = output(first + unit, v, basis);
-                    if (gated) gate = 2 * logistic(output(units_ + first + unit, v, basis));
+                    shift = output(first + unit, v);
+                    if (gated) gate = 2 * logistic(output(units_ + first + unit, v));
                 }
                 shifts[unit * VECTORS + v] = shift;
-                gates[unit * VECTORS + v] = gate;
+                if (gated) gates[unit * VECTORS + v] = gate;
             }
         }
     }
 
-    INLINE void pull_back(long unit, int v, const Basis& basis, vec d_shift, vec d_gate, vec gate) {
-        pull_back_output(unit, v, basis, d_shift);
-        if (gated) pull_back_output(units_ + unit, v, basis, d_gate * gate * (1 - gate / 2));
+    INLINE void pull_back(long unit, int v, vec d_shift, vec d_gate, vec gate) {
+        pull_back_output(unit, v, d_shift);
+        if (gated) pull_back_output(units_ + unit, v, d_gate * gate * (1 - gate / 2));
     }
 
-    void hand_in() { time_.hand_in(); }
-
   private:
-    INLINE vec output(long row, int v, const Basis& basis) const {
-        vec sum = context.empty() ? vec{} : context[row * VECTORS + v];
+    INLINE vec output(long row, int v) const {
+        vec sum = context_.empty() ? vec{} : context_[row * VECTORS + v];
         for (long n = 0; n < degree_; ++n)
-            sum += time_[row * degree_ + n] * basis[(n + 1) * VECTORS + v];
+            sum += time_[row * degree_ + n] * basis_[(n + 1) * VECTORS + v];
         return sum;
     }
 
-    INLINE void pull_back_output(long row, int v, const Basis& basis, vec cotangent) {
-        if (!d_context.empty()) d_context[row * VECTORS + v] += cotangent;
+    INLINE void pull_back_output(long row, int v, vec cotangent) {
+        if (!d_context_.empty()) d_context_[row * VECTORS + v] += cotangent;
         for (long n = 0; n < degree_; ++n)
-            time_.pull_back(row * degree_ + n, cotangent * basis[(n + 1) * VECTORS + v]);
+            time_.pull_back(row * degree_ + n, v, cotangent * basis_[(n + 1) * VECTORS + v]);
     }
 
+    const Parameter given_;
+    const Basis& basis_;
     const long units_, degree_;
     const bool shared_;  // whether all samples have the same shifts and gates
     Coefficients time_;
+    Buffer<vec> context_, d_context_;  // a tile's
 };

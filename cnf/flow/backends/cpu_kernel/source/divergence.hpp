@@ -6,14 +6,15 @@
 // Nothing depends on the divergence, so the backward pass computes its factors only as it needs them.
 class Divergence {
   public:
-    Divergence(const Network& network, std::vector<Hidden>& hidden, long widest)
-        : layers_(network.layers), depth_(network.depth), hidden_(hidden),
-          partner_(depth_ == 2 ? 1 : depth_ - 2) {
-        if (!network.with_divergence) return;
-        if (depth_ <= 2) below_.emplace_back(network.coupling, depth_ == 1 ? 1 : width(1), width(0));
+    Divergence(const Task& task, std::vector<Hidden>& hidden, long widest, Gradients& gradients)
+        : depth_(task.network.depth), hidden_(hidden), partner_(depth_ == 2 ? 1 : depth_ - 2) {
+        const Network& network = task.network;
+        if (!task.exact || KIND == Kind::laplacian) return;
+        if (depth_ <= 2)
+            below_.emplace_back(network.coupling, depth_ == 1 ? 1 : width(1), width(0), gradients);
         for (long axis = 0; depth_ > 2 && axis < network.dim; ++axis) {
-            below_.emplace_back(network.below, width(1), width(0), axis);
-            above_.emplace_back(network.above, width(partner_), width(depth_ - 1), axis);
+            below_.emplace_back(network.below, width(1), width(0), gradients, axis);
+            above_.emplace_back(network.above, width(partner_), width(depth_ - 1), gradients, axis);
         }
         if (depth_ > 1) inner_ = d_inner_ = Units(width(partner_) * VECTORS);
         if (depth_ > 2) {
@@ -24,70 +25,65 @@ class Divergence {
         }
     }
 
-    void apply(Jet* out, const Activity* layers) {
-        if (depth_ == 1) return below_[0].apply(out, layers[0].slopes.data());
-        if (depth_ == 2) below_[0].apply(inner_.data(), layers[0].slopes.data());
-        for (size_t axis = 0; axis < above_.size(); ++axis) add_axis(axis, layers);
+    void apply(Jet* out) {
+        if (depth_ == 2) below_[0].apply(inner_.data(), slopes(0).data());
+        for (size_t axis = 0; axis < above_.size(); ++axis) add_axis(axis);
+        finish(out);
+    }
+
+    // Sets each layer's `d_slopes`. After it, `finish` gives the divergence at little cost.
+    void pull_back(const Jet* d_out) {
+        const Jet* first = slopes(0).data();
+        if (depth_ == 1) return below_[0].pull_back(d_slopes(0).data(), d_out, first);
+        pull_back_sum(d_inner_, d_out, slopes(partner_));
+        if (depth_ == 2) {
+            below_[0].apply(inner_.data(), first);
+            below_[0].pull_back(d_slopes(0).data(), d_inner_.data(), first);
+        }
+        for (size_t axis = 0; axis < above_.size(); ++axis) add_axis(axis), pull_back_axis(axis);
+        pull_back_sum(d_slopes(partner_), d_out, inner_);
+    }
+
+    void finish(Jet* out) {
+        if (depth_ == 1) return below_[0].apply(out, slopes(0).data());
+        const Units& partner = slopes(partner_);
         for (int v = 0; v < VECTORS; ++v) {
             Jet sum;
             clear(sum);
-            for (size_t i = v; i < inner_.size(); i += VECTORS)
-                add_product(sum, layers[partner_].slopes[i], inner_[i]);
+            for (size_t i = v; i < inner_.size(); i += VECTORS) add_product(sum, partner[i], inner_[i]);
             out[v] = sum;
         }
     }
 
-    // Sets each layer's `d_slopes`.
-    void pull_back(Units* d_slopes, const Jet* d_out, const Activity* layers, vec* scratch) {
-        const Jet* first = layers[0].slopes.data();
-        if (depth_ == 1) return below_[0].pull_back(d_slopes[0].data(), d_out, first, scratch);
-        pull_back_sum(d_inner_, d_out, layers[partner_].slopes);
-        if (depth_ == 2) {
-            below_[0].apply(inner_.data(), first);
-            below_[0].pull_back(d_slopes[0].data(), d_inner_.data(), first, scratch);
-        } else {
-            for (long layer = 0; layer < depth_; ++layer) clear(d_slopes[layer]);
-            for (size_t axis = 0; axis < above_.size(); ++axis) {
-                add_axis(axis, layers);
-                pull_back_axis(axis, d_slopes, layers, scratch);
-            }
-        }
-        pull_back_sum(d_slopes[partner_], d_out, inner_);
-    }
-
-    void hand_in() {
-        for (Linear& linear : below_) linear.hand_in();
-        for (Linear& linear : above_) linear.hand_in();
-    }
-
   private:
-    long width(long layer) const { return layers_[layer].outputs; }
+    long width(long layer) const { return hidden_[layer].width; }
+    const Units& slopes(long layer) const { return hidden_[layer].slopes; }
+    Units& d_slopes(long layer) const { return hidden_[layer].d_slopes; }
 
     // Carries one axis up from the input and down from the output, to meet at the partner layer.
-    void add_axis(size_t axis, const Activity* layers) {
-        below_[axis].apply(lower_[1].data(), layers[0].slopes.data());
+    void add_axis(size_t axis) {
+        below_[axis].apply(lower_[1].data(), slopes(0).data());
         for (long layer = 1; layer < partner_; ++layer) {
-            multiply_units(sloped_[layer], layers[layer].slopes, lower_[layer], layer, false);
+            multiply_units(sloped_[layer], slopes(layer), lower_[layer], layer, false);
             hidden_[layer + 1].linear.apply(lower_[layer + 1].data(), sloped_[layer].data());
         }
-        above_[axis].apply(upper_.data(), layers[depth_ - 1].slopes.data());
+        above_[axis].apply(upper_.data(), slopes(depth_ - 1).data());
         multiply_units(inner_, lower_[partner_], upper_, partner_, axis > 0);
     }
 
-    void pull_back_axis(size_t axis, Units* d_slopes, const Activity* layers, vec* scratch) {
+    void pull_back_axis(size_t axis) {
         const long last = depth_ - 1;
+        const bool add = axis > 0;
         pull_back_units(d_other_, d_inner_, lower_[partner_], partner_, false);
-        above_[axis].pull_back(d_slopes[last].data(), d_other_.data(), layers[last].slopes.data(),
-                               scratch, true);
+        above_[axis].pull_back(d_slopes(last).data(), d_other_.data(), slopes(last).data(), add);
         pull_back_units(d_lower_, d_inner_, upper_, partner_, false);
         for (long layer = partner_ - 1; layer > 0; --layer) {
             hidden_[layer + 1].linear.pull_back(d_other_.data(), d_lower_.data(),
-                                                sloped_[layer].data(), scratch);
-            pull_back_units(d_slopes[layer], d_other_, lower_[layer], layer, true);
-            pull_back_units(d_lower_, d_other_, layers[layer].slopes, layer, false);
+                                                sloped_[layer].data());
+            pull_back_units(d_slopes(layer), d_other_, lower_[layer], layer, add);
+            pull_back_units(d_lower_, d_other_, slopes(layer), layer, false);
         }
-        below_[axis].pull_back(d_slopes[0].data(), d_lower_.data(), layers[0].slopes.data(),
-                               scratch, true);
+        below_[axis].pull_back(d_slopes(0).data(), d_lower_.data(), slopes(0).data(), add);
     }
 
     void multiply_units(Units& out, const Units& a, const Units& b, long layer, bool add) const {
@@ -112,7 +108,6 @@ class Divergence {
         }
     }
 
-    const Layer* layers_;
     const long depth_;
     std::vector<Hidden>& hidden_;
     const long partner_;  // the divergence is the sum of this layer's slopes times `inner_`

@@ -1,99 +1,92 @@
-// The whole network on one tile: its velocity, then its divergence if the state has a place for it.
+// The whole network on one tile. `activate` goes first, and the other methods use what it leaves.
 #pragma once
 
 #include "affine.hpp"
 #include "divergence.hpp"
 
-// What one evaluation leaves for the backward pass.
-struct Evaluation {
-    Basis basis;
-    std::vector<Activity> layers;
-
-    explicit Evaluation(const Network& network) : basis((network.time_degree + 1) * VECTORS) {
-        for (long i = 0; i < network.depth; ++i) layers.emplace_back(network.layers[i].outputs);
-    }
-};
-
 class Field {
+    const Network& network_;
+    Basis basis_;
+
   public:
+    const long dim, widest;
+    Gradients gradients;
     Conditioning conditioning;
+    std::vector<Hidden> hidden;
+    Linear output;
+    Affine affine;
 
-    Field(const Task& task, bool backward)
-        : conditioning(task, units_before(task.network, task.network.depth)),
-          network_(task.network), depth_(network_.depth), dim_(network_.dim),
-          output_(network_.layers[depth_].weight, dim_, network_.layers[depth_].inputs),
-          bias_(network_.layers[depth_].bias, dim_), affine_(network_),
-          divergence_(network_, hidden_, widest(network_)) {
-        for (long i = 0; i < depth_; ++i) {
-            hidden_.emplace_back(network_.layers[i], units_before(network_, i));
-            if (backward) d_slopes_.emplace_back(network_.layers[i].outputs * VECTORS);
-        }
-        if (!backward) return;
-        d_outputs_ = d_sums_ = Units(widest(network_) * VECTORS);
-        scratch_.resize(Linear::scratch_size(widest(network_)));
+    explicit Field(const Task& task)
+        : network_(task.network), basis_((network_.time_degree + 1) * VECTORS), dim(network_.dim),
+          widest(widest_layer()), conditioning(task, units_before(network_.depth), basis_, gradients),
+          hidden(hidden_layers()), output(last().weight, dim, last().inputs, gradients),
+          affine(network_, basis_, gradients), bias_(last().bias, gradients),
+          divergence_(task, hidden, widest, gradients), d_above_(widest * VECTORS),
+          d_below_(d_above_) {}
+
+    Field(const Field&) = delete;  // Its parts refer to each other.
+
+    // With `keep`, `pull_back` may follow.
+    template <class Rule = ChainRule>
+    void activate(const vec* times, const Jet* z, bool keep, const Rule& rule = {true}) {
+        chebyshev(basis_, times, network_.origin, network_.horizon);
+        for (Hidden& layer : hidden) layer.apply(z, rule, keep), z = layer.outputs.data();
     }
 
-    Field(const Field&) = delete;  // the divergence refers to the hidden layers
-
-    void apply(Jet* rate, Evaluation& own, const vec* times, const Jet* z, bool with_divergence) {
-        chebyshev(own.basis, times, network_.origin, network_.horizon);
-        const Jet* in = z;
-        for (long i = 0; i < depth_; ++i) {
-            hidden_[i].apply(own.layers[i], in, conditioning, own.basis);
-            in = own.layers[i].outputs.data();
-        }
-        output_.apply(rate, in);
-        for (long i = 0; i < dim_ * VECTORS; ++i) rate[i][0] += bias_[i / VECTORS];
-        if (with_divergence) divergence_.apply(rate + dim_ * VECTORS, own.layers.data());
-        affine_.apply(rate, z, own.basis);
+    void velocity(Jet* out, const Jet* z) {
+        output.apply(out, hidden.back().outputs.data());
+        for (long i = 0; i < dim * VECTORS; ++i) out[i][0] += bias_[i / VECTORS];
+        affine.add(out, z);
     }
 
-    // Sets `d_z`, and adds to the gradients of the parameters and of the context.
-    void pull_back(Jet* d_z, const Jet* d_rate, const Evaluation& own, const Jet* z) {
-        vec* scratch = scratch_.data();
-        if (network_.with_divergence)
-            divergence_.pull_back(d_slopes_.data(), d_rate + dim_ * VECTORS, own.layers.data(), scratch);
-        for (long i = 0; i < dim_ * VECTORS; ++i) bias_.pull_back(i / VECTORS, d_rate[i][0]);
-        output_.pull_back(d_outputs_.data(), d_rate, own.layers.back().outputs.data(), scratch);
-        for (long i = depth_ - 1; i >= 0; --i) {
-            hidden_[i].pull_back(d_sums_.data(), d_outputs_.data(), d_slopes_[i].data(),
-                                 own.layers[i], conditioning, own.basis);
-            const Jet* in = i ? own.layers[i - 1].outputs.data() : z;
-            hidden_[i].linear.pull_back(i ? d_outputs_.data() : d_z, d_sums_.data(), in, scratch);
-        }
-        affine_.pull_back(d_z, d_rate, z, own.basis, scratch);
+    void divergence(Jet* out) {
+        divergence_.apply(out);
+        affine.add_trace(out);
     }
 
-    // Moves this thread's share of the parameters' gradients to the caller's tensors.
-    void hand_in() {
-        for (Hidden& layer : hidden_) layer.hand_in();
-        output_.hand_in();
-        bias_.hand_in();
-        conditioning.hand_in();
-        affine_.hand_in();
-        divergence_.hand_in();
+    // Sets the layers' `d_slopes`, and `out`, unless it is null, to the divergence.
+    void pull_back_divergence(const Jet* d_divergence, Jet* out = nullptr) {
+        divergence_.pull_back(d_divergence);
+        affine.pull_back_trace(d_divergence);
+        if (out) divergence_.finish(out), affine.add_trace(out);
+    }
+
+    // Sets `d_z` from the velocity's cotangent and the layers' `d_slopes`.
+    template <class Rule = ChainRule>
+    void pull_back(Jet* d_z, const Jet* d_velocity, const Jet* z, Rule&& rule = {true}) {
+        for (long i = 0; i < dim * VECTORS; ++i)
+            bias_.pull_back(i / VECTORS, i % VECTORS, d_velocity[i][0]);
+        Jet *above = d_above_.data(), *below = d_below_.data();
+        output.pull_back(above, d_velocity, hidden.back().outputs.data());
+        for (long i = network_.depth - 1; i >= 0; --i, std::swap(above, below)) {
+            hidden[i].pull_back(above, rule);
+            hidden[i].linear.pull_back(i ? below : d_z, above, i ? hidden[i - 1].outputs.data() : z);
+        }
+        affine.pull_back(d_z, d_velocity, z);
     }
 
   private:
-    static long units_before(const Network& network, long layer) {
-        return layer ? units_before(network, layer - 1) + network.layers[layer - 1].outputs : 0;
+    const Layer& last() const { return network_.layers[network_.depth]; }
+
+    long units_before(long layer) const {
+        return layer ? units_before(layer - 1) + network_.layers[layer - 1].outputs : 0;
     }
 
-    static long widest(const Network& network) {
+    long widest_layer() const {
         long most = 0;
-        for (long i = 0; i <= network.depth; ++i)
-            if (network.layers[i].outputs > most) most = network.layers[i].outputs;
+        for (long i = 0; i <= network_.depth; ++i)
+            if (network_.layers[i].outputs > most) most = network_.layers[i].outputs;
         return most;
     }
 
-    const Network& network_;
-    const long depth_, dim_;
-    std::vector<Hidden> hidden_;
-    Linear output_;
+    std::vector<Hidden> hidden_layers() {
+        std::vector<Hidden> layers;
+        for (long i = 0; i < network_.depth; ++i)
+            layers.emplace_back(network_.layers[i], units_before(i), conditioning, gradients);
+        return layers;
+    }
+
     Coefficients bias_;
-    Affine affine_;
     Divergence divergence_;
-    std::vector<Units> d_slopes_;
-    Units d_outputs_, d_sums_;
-    Buffer<vec> scratch_;
+    Units d_above_, d_below_;
 };

@@ -12,7 +12,16 @@ constexpr int SECONDS = FRAME == Curvature::none ? 0
                         : FRAME == Curvature::each ? FIRSTS
                                                    : FIRSTS * (FIRSTS + 1) / 2;
 constexpr int ORDER = SECONDS ? 2 : FIRSTS ? 1 : 0;
-constexpr int FIRST = 1, SECOND = FIRST + FIRSTS, ROWS = SECOND + SECONDS;
+
+enum class Kind { density, laplacian, training_pass, score, hessian };
+constexpr Kind KIND = Kind::SYSTEM;
+
+// Only the system in laplacian.hpp has rows of third derivatives, and it has their rule.
+constexpr int FIRST = 1, SECOND = FIRST + FIRSTS, THIRD = SECOND + SECONDS;
+constexpr int ROWS = KIND == Kind::laplacian ? THIRD + FIRSTS : THIRD;
+
+// The rows of each unit of a state. All systems but the first make their jets anew each time.
+constexpr int CARRIED = KIND == Kind::density ? ROWS : KIND == Kind::laplacian ? FIRSTS + 2 : 1;
 
 // A tile is the samples that go through a solve together. With few rows it takes several vectors,
 // so that each weight that is loaded serves enough products.
@@ -56,22 +65,22 @@ struct Products {
     }
 };
 
-// out = g(u), given g and its derivatives at u's value.
-INLINE void chain(Jet& __restrict out, const Jet& u, const Products& squares, const vec* g) {
+// out = g(u), given g and its derivatives at u's value. `out` may be u.
+INLINE void chain(Jet& out, const Jet& u, const Products& squares, const vec* g) {
     out[0] = g[0];
     for_rows<FIRST, SECOND>([&](int r) { out[r] = g[1] * u[r]; });
-    for_rows<SECOND, ROWS>([&](int r) { out[r] = g[1] * u[r] + g[2] * squares.of[r - SECOND]; });
+    for_rows<SECOND, THIRD>([&](int r) { out[r] = g[1] * u[r] + g[2] * squares.of[r - SECOND]; });
 }
 
 // Adds what the cotangent `d_out` of that chain owes to u's derivatives and to each of g.
 INLINE void pull_back_chain(Jet& __restrict d_u, vec* __restrict d_g, const Jet& d_out,
                             const Jet& u, const Products& squares, const vec* g) {
     d_g[0] += d_out[0];
-    for_rows<FIRST, ROWS>([&](int r) {
+    for_rows<FIRST, THIRD>([&](int r) {
         d_u[r] += g[1] * d_out[r];
         d_g[1] += d_out[r] * u[r];
     });
-    for_rows<SECOND, ROWS>([&](int r) { d_g[2] += d_out[r] * squares.of[r - SECOND]; });
+    for_rows<SECOND, THIRD>([&](int r) { d_g[2] += d_out[r] * squares.of[r - SECOND]; });
     for_each_pair([&](int p, int i, int j) {
         const vec d_square = g[2] * d_out[SECOND + p];
         d_u[i] += d_square * u[j];
@@ -84,7 +93,7 @@ INLINE void add_product(Jet& __restrict out, const Jet& a, const Jet& b) {
     const Products forth(a, b), back(b, a);
     out[0] += a[0] * b[0];
     for_rows<FIRST, SECOND>([&](int r) { out[r] += a[0] * b[r] + a[r] * b[0]; });
-    for_rows<SECOND, ROWS>([&](int r) {
+    for_rows<SECOND, THIRD>([&](int r) {
         out[r] += a[0] * b[r] + a[r] * b[0] + (forth.of[r - SECOND] + back.of[r - SECOND]);
     });
 }
@@ -92,7 +101,7 @@ INLINE void add_product(Jet& __restrict out, const Jet& a, const Jet& b) {
 // Adds what the cotangent `d_out` of a * b owes to a.
 INLINE void pull_back_product(Jet& __restrict d_a, const Jet& d_out, const Jet& b) {
     vec d_value = d_out[0] * b[0];
-    for_rows<FIRST, ROWS>([&](int r) {
+    for_rows<FIRST, THIRD>([&](int r) {
         d_value += d_out[r] * b[r];
         d_a[r] += d_out[r] * b[0];
     });

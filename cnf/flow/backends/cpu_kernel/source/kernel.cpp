@@ -1,49 +1,62 @@
 // The entry points, which share out tiles between threads. They return false if memory runs out.
-// Build with REAL (a floating type), DIRECTIONS (a count) and CURVATURE (a kind of frame) defined.
-#include <list>
+// Build with REAL (a floating type), SYSTEM (a Kind), DIRECTIONS (a count), CURVATURE (a kind of
+// frame) and EACH_SAMPLE (whether gradients are each sample's own) defined.
+#include <deque>
 #include <new>
+#include <tuple>
 
+#include "laplacian.hpp"
 #include "stepper.hpp"
+#include "training_pass.hpp"
+#include "transport.hpp"
+
+#define EXPORTED extern "C" __attribute__((visibility("default")))
 
 namespace {
+
+using Systems = std::tuple<Density, Laplacian, TrainingPass, ScoreTransport, HessianTransport>;
+using Team = std::deque<Stepper<std::tuple_element_t<int(KIND), Systems>>>;
 
 // Gradients are handed in after this many tiles a thread, which keeps their rounding error small.
 constexpr long ROUND = 64;
 
-struct Team {
-    const long tiles, size;
-    std::list<Stepper> owned;
-    std::vector<Stepper*> steppers;
-
-    Team(const Task& task, bool backward)
-        : tiles((task.batch + TILE - 1) / TILE), size(task.threads < tiles ? task.threads : tiles) {
-        for (long i = 0; i < size; ++i) steppers.push_back(&owned.emplace_back(task, backward));
-    }
-};
+Team team_for(const Task& task, const Job& job) {
+    Team team;
+    for (long i = 0; i < std::min(task.threads, job.last - job.first); ++i) team.emplace_back(task);
+    return team;
+}
 
 }  // namespace
 
-extern "C" __attribute__((visibility("default"))) bool forward(const Task* task, const Forward* job) try {
-    const Team team(*task, false);
-    long taken = 0;
-#pragma omp parallel for num_threads(team.size) schedule(static, 1)
-    for (long member = 0; member < team.size; ++member)
-        for (long tile; (tile = __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED)) < team.tiles;)
-            if (!task->cancelled) team.steppers[member]->run(Tile(*task, tile), *job);
+EXPORTED const Member* layout() { return LAYOUT; }
+
+EXPORTED long tile_size() { return TILE; }
+
+// The task's parameters must have no gradients.
+EXPORTED bool forward(const Task* task, const Job* job) try {
+    Team team = team_for(*task, *job);
+    const long size = team.size();
+    long taken = job->first;
+#pragma omp parallel for num_threads(size) schedule(static, 1)
+    for (long member = 0; member < size; ++member)
+        for (long tile; (tile = __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED)) < job->last;)
+            if (!task->cancelled) team[member].forward(tile, *job);
     return true;
 } catch (const std::bad_alloc&) {
     return false;
 }
 
 // Tiles are dealt out in a fixed order, so that the sums come out the same in every run.
-extern "C" __attribute__((visibility("default"))) bool backward(const Task* task, const Backward* job) try {
-    const Team team(*task, true);
-    for (long first = 0; first < team.tiles && !task->cancelled; first += ROUND * team.size) {
-#pragma omp parallel for num_threads(team.size) schedule(static, 1)
-        for (long member = 0; member < team.size; ++member)
-            for (long i = 0, tile = first + member; i < ROUND && tile < team.tiles; ++i, tile += team.size)
-                team.steppers[member]->run(Tile(*task, tile), *job);
-        for (Stepper* stepper : team.steppers) stepper->field.hand_in();
+EXPORTED bool backward(const Task* task, const Job* job) try {
+    Team team = team_for(*task, *job);
+    const long size = team.size();
+    for (long first = job->first; first < job->last && !task->cancelled; first += ROUND * size) {
+        const long last = std::min(first + ROUND * size, job->last);
+#pragma omp parallel for num_threads(size) schedule(static, 1)
+        for (long member = 0; member < size; ++member)
+            for (long tile = first + member; tile < last; tile += size) team[member].backward(tile, *job);
+        for (long member = 0; !EACH_SAMPLE && member < size; ++member)
+            team[member].system.field.gradients.hand_in(nullptr);
     }
     return true;
 } catch (const std::bad_alloc&) {

@@ -17,6 +17,12 @@ constexpr int VECTOR_BYTES = 32;
 constexpr int VECTOR_BYTES = 16;
 #endif
 
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int REGISTERS = 32;
+#else
+constexpr int REGISTERS = 16;
+#endif
+
 using real = REAL;
 constexpr bool SINGLE = sizeof(real) == 4;
 constexpr int LANES = VECTOR_BYTES / sizeof(real);
@@ -55,6 +61,8 @@ INLINE vec clamp(vec x, real low, real high) {
     x = splat(low) > x ? splat(low) : x;
     return splat(high) < x ? splat(high) : x;
 }
+
+INLINE vec larger(vec a, vec b) { return a > b ? a : b; }
 
 INLINE vec magnitude(vec x) { return (vec)((bits)x << 1 >> 1); }
 
