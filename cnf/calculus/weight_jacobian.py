@@ -22,10 +22,16 @@ class _Use(NamedTuple):
     transposed: bool
 
 
+class _Whole(NamedTuple):
+    outputs: tuple[Tensor, ...]
+    pullback: Callable[[tuple[Tensor, ...]], Matrices]
+
+
 class WeightTape:
     """Applies named matrices to batches and, if `recording`, notes each use.
 
-    The weights must enter a computation through `linear` alone, and its samples must not mix.
+    The weights must enter a computation through `linear` and `record` alone, and its samples must
+    not mix.
 
     Args:
         weights: The matrices.
@@ -43,9 +49,10 @@ class WeightTape:
     ) -> None:
         self._weights = {k: w.detach().requires_grad_(recording) for k, w in weights.items()}
         self._derived = derive(self._weights)
-        self._matrices = {k: w.detach() for k, w in (self._weights | self._derived).items()}
-        self._uses: dict[str, list[_Use]] = {name: [] for name in self._matrices}
-        self._recording = recording
+        self.matrices = {k: w.detach() for k, w in (self._weights | self._derived).items()}
+        self._uses: dict[str, list[_Use]] = {name: [] for name in self.matrices}
+        self._wholes: list[_Whole] = []
+        self.recording = recording
 
     def linear(self, u: Value, name: str, *, transposed: bool = False) -> Value:
         """Return `u @ W.T`, or `u @ W`, for a tensor or a jet `(..., batch, features)`."""
@@ -53,11 +60,20 @@ class WeightTape:
             first, *second = (self.linear(r, name, transposed=transposed) for r in u.rows())
             value = self.linear(u.value, name, transposed=transposed)
             return Jet(value, first, second[0] if second else None, u.frame)
-        matrix = self._matrices[name]
+        matrix = self.matrices[name]
         outputs = u @ (matrix if transposed else matrix.T)
-        if self._recording:
+        if self.recording:
             self._uses[name].append(_Use(u.detach(), outputs.requires_grad_(), transposed))
         return outputs
+
+    def record(
+        self, outputs: tuple[Tensor, ...], pullback: Callable[[tuple[Tensor, ...]], Matrices]
+    ) -> None:
+        """Note results that were computed elsewhere from `matrices` and constants.
+
+        `pullback` maps their cotangents to each sample's gradient of some of the matrices.
+        """
+        self._wholes.append(_Whole(tuple(part.requires_grad_() for part in outputs), pullback))
 
     def jacobian(self, outputs: Tensor) -> Tensor:
         """Return the derivatives of `outputs`, `(batch, m)`, as `(batch, m, weights)`.
@@ -66,6 +82,8 @@ class WeightTape:
         """
         batch, m = outputs.shape
         taps = [use.outputs for uses in self._uses.values() for use in uses]
+        linear_taps = len(taps)
+        taps += [part for whole in self._wholes for part in whole.outputs]
         passes = [
             torch.autograd.grad(column.sum(), taps, retain_graph=True, materialize_grads=True)
             for column in outputs.unbind(1)
@@ -83,7 +101,12 @@ class WeightTape:
             if uses:
                 found[name] = torch.cat(left).permute(1, 2, 0) @ torch.cat(right).transpose(0, 1)
             else:
-                found[name] = outputs.new_zeros(batch * m, *self._matrices[name].shape)
+                found[name] = outputs.new_zeros(batch * m, *self.matrices[name].shape)
+        for column, each in enumerate(passes):
+            rest = iter(each[linear_taps:])
+            for parts, pullback in self._wholes:
+                for name, gradient in pullback(tuple(next(rest) for _ in parts)).items():
+                    found[name][column::m] += gradient
         if self._derived:
             chained = torch.autograd.grad(
                 list(self._derived.values()),

@@ -5,16 +5,22 @@ gives the same run twice.
 """
 
 from cnf.config.root import TrainConfig
-from cnf.flow.backends import backend_for, builds_quickly
+from cnf.flow.backends import Job, backend_for, builds_quickly
 from cnf.flow.model import CNF
 from cnf.objectives.base import Objective
 
 # The steps and the seconds of the shortest runs that gain.
 _AFTER_A_QUICK_BUILD, _AFTER_A_SLOW_BUILD = (100, 5), (1500, 40)
+_LEAST_EFFORT = 0.3
 
 
-def compiling_pays(train: TrainConfig, flow: CNF, objective: Objective) -> bool:
-    if builds_quickly(flow, [*objective.loss_jobs, *objective.validation_jobs]):
+def compiling_pays(train: TrainConfig, flow: CNF, objective: Objective | None) -> bool:
+    """Without an objective, answer for Gauss-Newton steps, which only the fused kernel serves."""
+    if objective is None:
+        if train.effort < _LEAST_EFFORT or not builds_quickly(flow, [Job("transport")]):
+            return False
+        least_steps, least_seconds = _AFTER_A_QUICK_BUILD[0], 4 * _AFTER_A_QUICK_BUILD[1]
+    elif builds_quickly(flow, [*objective.loss_jobs, *objective.validation_jobs]):
         least_steps, least_seconds = _AFTER_A_QUICK_BUILD
     elif any(backend_for(flow, job).build_seconds for job in objective.loss_jobs):
         least_steps, least_seconds = _AFTER_A_SLOW_BUILD

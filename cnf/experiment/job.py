@@ -65,10 +65,11 @@ def prepare(
             return config.train.compile
         if checkpoint is not None:
             return checkpoint["compile"]
-        return trainer is None and compiling_pays(config.train, flow, task.objective)
+        return compiling_pays(config.train, flow, None if trainer else task.objective)
 
     task.config = config.replace(train=config.train.replace(compile=from_leader(group, compiles)))
     trainer = trainer or _descent_trainer(task, flow, budget, group)
+    trainer.compiled = task.config.train.compile is True
     if checkpoint is not None:
         before, now = trainer.initial_loss(checkpoint["trainer"]), trainer.initial_loss()
         resume.refuse_to_resume(folder, resume.difference_in_loss(before, now))

@@ -24,6 +24,8 @@ from cnf.calculus.jet import Jet, Value, linear_map
 from cnf.calculus.weight_jacobian import Matrices, WeightTape
 from cnf.fields.mlp import MLP
 from cnf.fields.mlp_closed_form import chebyshev
+from solvers.methods.runge_kutta import TABLEAUS
+from solvers.state import combine
 
 State = tuple[Tensor, ...]
 Progress = float | Tensor
@@ -74,7 +76,7 @@ class TapedMLP:
             return (*_parts(velocity), *_parts(divergence))
 
         z, change = join(_rk4(rates, parts, 1.0, -1 / steps, steps))
-        return add(change, multiply(total(multiply(z, z)), -0.5))
+        return normal_log_prob(z, change)
 
     def _forward(self, progress: Progress, y: Value) -> tuple[Value, Tensor, list[list[Value]]]:
         """Return the velocity, the time's terms, and each hidden layer's values and slopes."""
@@ -112,6 +114,11 @@ class TapedMLP:
         affine = linear(score, "affine", transposed=True).unflatten(1, (basis.shape[1], -1))
         gradient = (affine[..., :-1] * basis[..., None]).sum(1)
         return velocity, -gradient - linear(pulled, "first", transposed=True)
+
+
+def normal_log_prob(z: Value, change: Value) -> Value:
+    """Return log p, less a constant, from a standard normal's point and the change since."""
+    return add(change, multiply(total(multiply(z, z)), -0.5))
 
 
 def widths_of(weights: Matrices) -> list[int]:
@@ -209,19 +216,17 @@ def _parts(u: Value) -> State:
 def _rk4(
     rates: Callable[[Progress, State], State], state: State, start: float, h: Progress, steps: int
 ) -> State:
-    """Take equal RK4 steps. Unlike `solvers.solve`, it lets a sample overflow without an error."""
+    """Take the steps of `Solver("rk4")`, but let a sample overflow without an error."""
+    tableau = TABLEAUS["rk4"]
 
-    def moved(state: State, slopes: State, size: Progress) -> State:
-        return tuple(u + size * k for u, k in zip(state, slopes, strict=True))
+    def moved(slopes: list[State], weights: Sequence[float]) -> State:
+        totals = combine(None, slopes, weights, 1.0)
+        return tuple(u + h * total for u, total in zip(state, totals, strict=True))
 
     for step in range(steps):
         t = start + step * h
-        k1 = rates(t, state)
-        k2 = rates(t + h / 2, moved(state, k1, h / 2))
-        k3 = rates(t + h / 2, moved(state, k2, h / 2))
-        k4 = rates(t + h, moved(state, k3, h))
-        stages = zip(k1, k2, k3, k4, strict=True)
-        state = moved(
-            state, tuple(torch.add(a + d, b + c, alpha=2) for a, b, c, d in stages), h / 6
-        )
+        slopes = [rates(t, state)]
+        for node, couplings in zip(tableau.nodes, tableau.couplings, strict=True):
+            slopes.append(rates(t + node * h, moved(slopes, couplings)))
+        state = moved(slopes, tableau.weights)
     return state

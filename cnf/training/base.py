@@ -35,6 +35,9 @@ class Trainer(ABC):
     Every process of a group runs one. They decide alike, since they decide on the same numbers.
     """
 
+    compiled = False
+    """What `train.compile` has come to."""
+
     def __init__(self, budget: Budget, group: ProcessGroup) -> None:
         self.budget, self.group = budget, group
         self.step = self.skipped_steps = 0

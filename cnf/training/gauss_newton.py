@@ -17,6 +17,7 @@ from cnf.objectives.fokker_planck import FokkerPlanck
 from cnf.progress import Report
 from cnf.training import distributed
 from cnf.training.base import CheckpointHook, Status, Trainer
+from cnf.training.fused_mlp import FusedMLP
 from cnf.training.schedule import Budget
 
 Residuals = Callable[[TapedMLP], Tensor]
@@ -106,11 +107,17 @@ class GaussNewtonTrainer(Trainer):
     def limit_reached(self) -> str:
         return "seconds" if self.budget.seconds else "steps" if self.budget.steps else "effort"
 
+    def field(self, weights: Matrices, *, recording: bool = False) -> TapedMLP:
+        return (FusedMLP if self._fused else TapedMLP)(weights, recording=recording)
+
     def step_cost(self, weights: Matrices, batch: int, outputs: int, rows: float = 1) -> float:
         """Return about how many seconds of one core a step takes, with `rows` for each point."""
         count, passes = count_of(weights), (4 * self.solver_steps + 1) * (1 + outputs)
         a_pass = 9e-4 + 4.3e-8 * batch * rows * sum(widths_of(weights))
-        return passes * a_pass + (2e-11 * batch * outputs + 2.5e-11 * count) * count**2
+        solves = passes * a_pass
+        if self._fused:  # Putting the Jacobian together then takes as long as its solves.
+            solves = solves / 4 + 4e-3 + 1e-8 * batch * outputs * count
+        return solves + (2e-11 * batch * outputs + 2.5e-11 * count) * count**2
 
     def wider(self) -> Matrices | None:
         """Return the same field with more hidden units, unless it has enough weights."""
@@ -120,7 +127,7 @@ class GaussNewtonTrainer(Trainer):
 
     def least_squares_step(self, residuals: Residuals) -> float:
         """Take one step on the Cauchy loss of some residuals, and return that loss afterwards."""
-        field = TapedMLP(self.weights, recording=True)
+        field = self.field(self.weights, recording=True)
         errors = residuals(field)
         sizes = errors.detach().norm(dim=1)
         sound = sizes.isfinite()
@@ -134,7 +141,7 @@ class GaussNewtonTrainer(Trainer):
             field.tape.jacobian(errors * factors),
             errors.detach() * factors,
             loss(errors),
-            lambda weights: loss(residuals(TapedMLP(weights))),
+            lambda weights: loss(residuals(self.field(weights))),
         )
         # Less damping than this would fit the batch, and not the problem.
         self.damping = max(self.damping, reached / 300, 1e-12)
@@ -200,6 +207,10 @@ class GaussNewtonTrainer(Trainer):
                 **more,
             }
         )
+
+    @property
+    def _fused(self) -> bool:
+        return self.compiled and self.like.is_cpu
 
     def _limits(self) -> list[float | None]:
         return [self.budget.steps, self.budget.seconds, self.config.train.effort]

@@ -8,16 +8,19 @@ for the blocks' lengths and widths.
 import math
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from cnf.calculus.user_functions import tolerating
 from cnf.calculus.weight_jacobian import Matrices
 from cnf.fields.taped_mlp import Chart, Progress, TapedMLP, as_mlp, initial_weights
 from cnf.flow.bases import base_derivatives, base_log_prob
 from cnf.flow.data_space import DataSpace
 from cnf.objectives.fokker_planck import matching_velocity
+from cnf.objectives.sde import Paths
 from cnf.training import distributed
 from cnf.training.base import Fitted
 from cnf.training.gauss_newton import GaussNewtonTrainer, count_of, typical
@@ -30,6 +33,8 @@ _FEWEST_BLOCKS, _USUAL_BLOCKS = 6, 32
 _FEWEST_STEPS, _MOST_STEPS = 4, 30  # of Levenberg-Marquardt, in a block
 _STEPS_TO_WIDEN = 24  # A wider network pays only if each block can still afford so many.
 _MOST_SOLVER_STEPS = 4
+_LEAST_GROWTH = 0.05  # of the time, in a block
+_TREND = 4  # blocks
 _STRAY = 100  # times the typical miss
 
 
@@ -73,6 +78,7 @@ class MarchingTrainer(GaussNewtonTrainer):
         self.z, self.score, self.importance = self._first_cloud()
         self.mean_velocity, self.first_span = self._first_pace()
         self.span = self.first_span
+        self._stops = [*self._switches(), self.t1]
 
     @property
     def best_step(self) -> int:
@@ -102,12 +108,20 @@ class MarchingTrainer(GaussNewtonTrainer):
         # A quick start needs short blocks whatever they cost. Later ones must reach the end.
         starting = self.work < work_left / 3
         shortest = rest * (_FEWEST_STEPS + 3) * cost / max(work_left, cost)
-        shortest = max(self.first_span / 1000, self.t * 1e-3) if starting else min(shortest, rest)
-        span = rest / max(math.ceil(rest / max(self.span, shortest) - 1e-9), 1)
-        to_come = min(rest / span, _USUAL_BLOCKS) if starting else rest / span
+        shortest = min(shortest, rest)
+        if starting:
+            shortest = min(shortest, max(self.first_span / 1000, self.t * _LEAST_GROWTH))
+        stop = next(t for t in self._stops if t > self.t)
+        span = (stop - self.t) / max(
+            math.ceil((stop - self.t) / max(self.span, shortest) - 1e-9), 1
+        )
+        to_come = rest / max(span, min(self.span, rest))
+        if starting and self._is_speeding_up(span):
+            to_come = min(to_come, _USUAL_BLOCKS)
         afforded = work_left / to_come / cost - 2
         steps = min(max(afforded, _FEWEST_STEPS) * (1 if self.blocks else 2), _MOST_STEPS)
 
+        self._rescale(self.span, span)
         before, block = self.weights, self._block(span)
         aim = (_AIM / self.config.train.effort * max(span / self.t1, 1 / _USUAL_BLOCKS)) ** 2
         loss = self._fit(block, round(min(steps, max(work_left / cost, 1))), aim)
@@ -120,10 +134,17 @@ class MarchingTrainer(GaussNewtonTrainer):
             return False
         if not math.isfinite(in_time + errors.steady):
             return True
-        self._freeze(block, self.t1 if span == rest else self.t + span)
+        self._freeze(block, stop if span == stop - self.t else self.t + span)
         self.note(loss, errors.steady + errors.varying, errors.solver, time=self.t)
         self._adapt(span, errors, aim, afforded)
         return self.t == self.t1
+
+    def _is_speeding_up(self, span: float) -> bool:
+        """Say whether blocks have been getting longer, or if it is too early to tell."""
+        if len(self.blocks) < _TREND:
+            return True
+        start, end = self.blocks[-_TREND]["times"]
+        return span > 1.5 * (end - start)
 
     def _fit(self, block: _Block, steps: int, aim: float) -> float:
         self.damping, loss, iterates = math.inf, math.nan, []
@@ -131,7 +152,7 @@ class MarchingTrainer(GaussNewtonTrainer):
             rows, progress = self._draw(self._batch_size())
             residuals = partial(self._weighted_miss, block, rows, progress)
             if self.damping == math.inf:  # Begin with a damping that suits this block's loss.
-                sizes = residuals(TapedMLP(self.weights)).norm(dim=1)
+                sizes = residuals(self.field(self.weights)).norm(dim=1)
                 self.damping = max(typical(sizes, self.group) ** 2 / 6, 1e-10)
             loss, self.work = self.least_squares_step(residuals), self.work + self._cost()
             if loss < aim / 2:
@@ -149,7 +170,7 @@ class MarchingTrainer(GaussNewtonTrainer):
             {name: torch.stack([w[name] for w in iterates[-n:]]).mean(0) for name in self.weights}
             for n in counts
         ]
-        sizes = [typical(residuals(TapedMLP(mean)).norm(dim=1), self.group) for mean in means]
+        sizes = [typical(residuals(self.field(mean)).norm(dim=1), self.group) for mean in means]
         self.weights = means[sizes.index(min(sizes))]
 
     def _adapt(self, span: float, errors: _Errors, aim: float, afforded: float) -> None:
@@ -216,8 +237,8 @@ class MarchingTrainer(GaussNewtonTrainer):
     @torch.no_grad()
     def _errors(self, block: _Block, rows: Tensor) -> _Errors:
         """Follow fresh points to three times, with twice the solver steps of the fit."""
-        field, weights = TapedMLP(self.weights), self.importance[rows].to(self.like)
-        stops = self.like.new_tensor([1 / 6, 1 / 2, 1]).repeat_interleave(len(rows))[:, None]
+        field, weights = self.field(self.weights), self.importance[rows].to(self.like)
+        stops = self.like.new_tensor([1 / 6, 1 / 2, 0.99]).repeat_interleave(len(rows))[:, None]
         fine = self._miss(block, rows.repeat(3), stops, field, 2 * self.solver_steps)
         fine = fine.unflatten(0, (3, -1))
         coarse = self._miss(block, rows, stops[-len(rows) :], field, self.solver_steps)
@@ -232,7 +253,7 @@ class MarchingTrainer(GaussNewtonTrainer):
     @torch.no_grad()
     def _freeze(self, block: _Block, end: float) -> None:
         """Keep the block, and carry the cloud to its end."""
-        field, chart = TapedMLP(self.weights), block.chart
+        field, chart = self.field(self.weights), block.chart
         y, score = field.transport(block.y, block.score, 1.0, 2 * self.solver_steps)
         # A point that the fit has given up would run off, and take the next chart with it.
         misses = self._miss_at(block, 1.0, y, score, field).norm(dim=1)
@@ -307,6 +328,21 @@ class MarchingTrainer(GaussNewtonTrainer):
         importance = (lower - log_prob).double().clamp(max=0).exp()
         importance /= (importance**_WEIGHT_POWER).mean() ** (1 / _WEIGHT_POWER)
         return wide.double(), score.double(), importance
+
+    @torch.no_grad()
+    def _switches(self) -> list[float]:
+        """Return the times of the equation's sudden changes, which no block may straddle."""
+        generator = torch.Generator(self.like.device).manual_seed(0)
+        x = self.start.sample(2, t=0.0, generator=generator)
+        paths = Paths(self.pde, x, generator, resolution=1.0)
+        windows = pairwise(self.t1 * index / 16 for index in range(17))
+        with tolerating(1):
+            times = torch.cat([paths.switches(*window)[:-1] for window in windows]).unique()
+        gaps = (times.diff() > self.t1 / 1000).nonzero()[:, 0] + 1
+        # A jump is the middle one of three close times. More of them are a brief, smooth change.
+        groups = [group.tolist() for group in times.tensor_split(gaps.cpu())]
+        found = [t for g in groups for t in (g[1:2] if len(g) <= 3 else g[:1] + g[-1:])]
+        return [t for t in found if 1e-6 < t / self.t1 < 1 - 1e-6]
 
     @torch.no_grad()
     def _first_pace(self) -> tuple[Tensor, float]:

@@ -138,12 +138,12 @@ class StationaryTrainer(GaussNewtonTrainer):
 
     def _fit_particles(self) -> float:
         """Take a step of Fisher scoring: Gauss-Newton on log p, with every residual -1."""
-        y, field = self._batch(), TapedMLP(self.weights, recording=True)
+        y, field = self._batch(), self.field(self.weights, recording=True)
         log_prob = field.log_prob(y, self.solver_steps)[:, None]
 
         def loss_at(weights: dict[str, Tensor]) -> float:
             # With finer steps, a move that only exploits the solver's error is no gain.
-            return -self.mean(TapedMLP(weights).log_prob(y, 2 * self.solver_steps))
+            return -self.mean(self.field(weights).log_prob(y, 2 * self.solver_steps))
 
         self.damping = max(self.damping, _LIKELIHOOD_DAMPING)
         ones = torch.ones_like(log_prob)
@@ -153,7 +153,7 @@ class StationaryTrainer(GaussNewtonTrainer):
 
     def _begin_polish(self) -> None:
         self.weights, y = self.best, self._whitening()[1][:_CHECKED].clone().requires_grad_()
-        log_prob = TapedMLP(self.weights).log_prob(y, self.solver_steps)
+        log_prob = self.field(self.weights).log_prob(y, self.solver_steps)
         (score,) = torch.autograd.grad(log_prob.sum(), y)
         self.blur = _BLUR / (1.25 * score.abs().nan_to_num(0, 0, 0).mean(0)).clamp(min=1)
         self.losses = [distributed.from_leader(self.group, self._validate)[0]]
@@ -180,7 +180,11 @@ class StationaryTrainer(GaussNewtonTrainer):
     @torch.no_grad()
     def _validate(self) -> tuple[float, float]:
         """Return this phase's loss on fixed points with finer steps, and what those changed."""
-        y, field, steps = self._whitening()[1][:_CHECKED], TapedMLP(self.weights), self.solver_steps
+        y, field, steps = (
+            self._whitening()[1][:_CHECKED],
+            self.field(self.weights),
+            self.solver_steps,
+        )
         if self.blur is None:
             coarse, fine = (field.log_prob(y, each) for each in (steps, 2 * steps))
             return -float(fine.mean()), float((coarse - fine).abs().mean())

@@ -15,6 +15,7 @@ import cnf
 from cnf.config.loading import load_config
 from cnf.errors import InputError, TrainingError
 from cnf.experiment.job import prepare
+from cnf.flow.backends.cpu_kernel import library
 from cnf.objectives.distributed import SINGLE_PROCESS
 from cnf.tasks.fokker_planck import FokkerPlanckTask
 from cnf.training.gauss_newton import GaussNewtonTrainer
@@ -68,6 +69,19 @@ def test_marching_finds_a_density_that_splits_in_any_units(unit, pace):
         exact = x.cosh().log() - x**2 / (2 + 2 * t) - (1 + t + math.log(2 * math.pi * (1 + t))) / 2
         found = run.log_prob({"offset": unit * x.numpy()}, t=t / pace) + math.log(unit)
         assert kl_on_line(x, exact, found) < 1e-4
+
+
+@pytest.mark.usefixtures("no_figures")
+@pytest.mark.parametrize("start", [1.0, 1.03])
+def test_marching_follows_a_brief_pulse(start):
+    def drift(t, x):
+        return 20 * ((t > start) & (t < start + 0.05)) - x
+
+    run, notices = quietly(config(drift, 1.0, {"dim": 1, "t1": 2}, effort=0.1))
+    mean = 20 * math.expm1(0.05) * math.exp(start - 1.5)
+    x = torch.linspace(-2, 3, 11, dtype=torch.float64)
+    found = run.log_prob(x[:, None], t=1.5)
+    assert found.tolist() == pytest.approx(stats.norm(mean).logpdf(x), abs=0.02), notices
 
 
 def test_a_stationary_density_on_a_half_line_is_found_and_drawn():
@@ -141,7 +155,8 @@ def test_the_effort_multiplies_the_steps_of_a_descent(objective):
 @BOTH
 @pytest.mark.usefixtures("no_figures")
 def test_an_interrupted_run_and_a_saved_config_both_give_the_same_weights(stationary, monkeypatch):
-    settings = config(diffusion=1.0, stationary=stationary, effort=0.05)
+    fused = library.usable("cpu", torch.float32)
+    settings = config(diffusion=1.0, stationary=stationary, effort=0.05, compile=fused)
     whole, _ = quietly(settings, "whole")
     quietly("whole/config.yaml", "again")
     step = GaussNewtonTrainer.damped_step
@@ -158,6 +173,9 @@ def test_an_interrupted_run_and_a_saved_config_both_give_the_same_weights(statio
     stopped = cnf.Run.open("stopped")
     assert 7 < stopped.metrics["steps"] < whole.metrics["steps"]
     assert stopped.flow.log_prob(torch.zeros(1, 1)).isfinite()
+    del stopped.metrics["solution"]  # as when a second interrupt cuts the report short
+    with pytest.raises(InputError, match=r"did not finish.*resume"):
+        stopped.evaluate()
     quietly(settings, "stopped", resume=True)
     weights = {
         Path(run, "weights.safetensors").read_bytes() for run in ("whole", "again", "stopped")
@@ -195,7 +213,7 @@ def test_more_effort_on_resuming_starts_again():
 @pytest.mark.usefixtures("no_figures")
 def test_a_drift_that_fails_late_keeps_the_blocks_before_it():
     def drift(t, x):
-        if t.min() > 0.6 and t.max() < 0.9:
+        if x.requires_grad and t.min() > 0.6 and t.max() < 0.9:
             raise KeyError("no table for this time")
         return -x
 

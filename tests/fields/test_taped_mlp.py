@@ -8,7 +8,10 @@ import torch
 import cnf
 from cnf.calculus.directions import axes
 from cnf.calculus.jet import Frame, Jet
+from cnf.fields import taped_mlp
 from cnf.fields.taped_mlp import Chart, TapedMLP, as_mlp, initial_weights, widened
+from cnf.flow.backends.cpu_kernel import library
+from cnf.training.fused_mlp import FusedMLP
 
 DIM = 3
 IDENTITY = torch.eye(DIM, dtype=torch.float64)
@@ -74,6 +77,20 @@ def test_per_sample_jacobians_match_finite_differences(weights, name):
         found = jacobian @ torch.cat([part.flatten() for part in step.values()])
         assert found.abs().max() > 1e-3
         torch.testing.assert_close(found, (ahead - behind) / 2e-6, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.skipif(not library.usable("cpu", torch.float64), reason="no C++ compiler")
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_the_fused_kernel_gives_the_same_values_and_jacobians(weights, name, monkeypatch):
+    def results(kind):
+        field = kind(weights, recording=True)
+        outputs = OUTPUTS[name](field, y) * field.velocity(0.3, y)[:, :1]
+        return outputs, field.tape.jacobian(outputs)
+
+    y = normal(41, DIM)
+    expected = results(TapedMLP)
+    monkeypatch.delattr(taped_mlp, "_rk4")
+    torch.testing.assert_close(results(FusedMLP), expected, rtol=1e-9, atol=1e-10)
 
 
 def test_widening_leaves_the_field_as_it_is(weights):
