@@ -8,4 +8,4 @@ objective:
   grading: 1.5  # The tails move fast at first,
   emphasis: 0.7  # and the wells soon forget it.
 solver: {method: rk4, steps: 8}
-train: {steps: 480, batch_size: 256, learning_rate: 3e-2, compile: false}
+train: {steps: 480, batch_size: 256, learning_rate: 3e-2}

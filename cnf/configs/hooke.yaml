@@ -2,4 +2,4 @@
 model: {dim: 6, time_degree: 1}
 objective: {kind: ground_state, potential: hooke}
 solver: {method: rk4, steps: 2}
-train: {steps: 600, batch_size: 1024, learning_rate: 3e-2, evaluation_samples: 131072, compile: true}
+train: {steps: 600, batch_size: 1024, learning_rate: 3e-2, evaluation_samples: 131072}

@@ -7,4 +7,4 @@ objective:
   diffusion: 0.25
   time_points: 4
 solver: {method: rk4, steps: 4}
-train: {steps: 600, batch_size: 128, learning_rate: 8e-2, compile: false}
+train: {steps: 600, batch_size: 128, learning_rate: 8e-2}

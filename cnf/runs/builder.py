@@ -21,6 +21,7 @@ from cnf.config.types import per_coordinate, square_matrix
 from cnf.data.columns import Columns, ModelledColumn
 from cnf.errors import InputError
 from cnf.fields.mlp import MLP
+from cnf.flow.backends import Job, builds_quickly
 from cnf.flow.bases import check_base
 from cnf.flow.model import CNF
 from cnf.flow.transforms import ColumnTransform
@@ -63,7 +64,7 @@ class SavedFlow:
     own_base: Distribution | None = None
     """The user's own distribution, if this run or one that it starts from has one."""
 
-    def base(self, dtype: str | None = None) -> Distribution | None:
+    def base(self, dtype: str | None = None, *, fused: bool = False) -> Distribution | None:
         """Return the base distribution, or `None` for the standard normal."""
         base = self.manifest.base
         if isinstance(base, OwnBase):
@@ -72,22 +73,32 @@ class SavedFlow:
             return None if base is None else _distribution(base)
         assert self.weights.base is not None
         earlier = SavedFlow(_manifest_of(base), self.weights.base, self.own_base)
-        return earlier.flow(dtype or self.manifest.dtype).requires_grad_(False).distribution()
+        return (
+            earlier.flow(dtype or self.manifest.dtype, fused=fused)
+            .requires_grad_(False)
+            .distribution()
+        )
 
-    def flow(self, dtype: str | None = None) -> CNF:
-        """Return the flow, on a copy: a cast to float32 would round the transform for good."""
+    def flow(self, dtype: str | None = None, *, fused: bool = False) -> CNF:
+        """Return the flow, on a copy: a cast to float32 would round the transform for good.
+
+        With `fused`, it is compiled if that takes seconds, once on a machine. What a cache holds
+        does not decide, so a result's digits repeat.
+        """
         dtype = dtype or self.manifest.dtype
         own, shape = copy.deepcopy(self.weights), self.manifest.model
         flow = CNF(
             list(own.blocks),
             len(self.manifest.columns.names),
-            base=self.base(dtype),
+            base=self.base(dtype, fused=fused),
             transform=own.transform,
             t1=shape.t1,
             knots=[span.t1 for span in shape.spans[:-1]] if shape.spans else None,
             solver=converged_solver(getattr(torch, dtype), shape.scale),
         )
-        return flow.to(next(own.parameters()).device, getattr(torch, dtype))
+        flow.to(next(own.parameters()).device, getattr(torch, dtype))
+        flow.compiled = fused and builds_quickly(flow, [Job("map"), Job("log_prob"), Job("jets")])
+        return flow
 
     def without_transform(self) -> "SavedFlow":
         """Return the flow's density in its own space."""

@@ -12,7 +12,6 @@ from torch import Tensor
 from cnf.data.columns import Columns
 from cnf.data.table import BLOCK_ROWS, Table
 from cnf.errors import InputError, counted, listing, notify, option, quoted
-from cnf.flow.backends import Job, builds_quickly
 from cnf.flow.model import CNF
 from cnf.flow.results import Derivatives
 from cnf.objectives.minibatches import outlier_fence
@@ -33,28 +32,26 @@ _INFINITE = (
     "training data."
 )
 _NOTABLE_SHIFT = 0.05  # of a mean, in nats
-# In rows times weights: the eager work that takes about as long as building the fused kernel.
-_COMPILE_FROM_WORK = 3e8
-_LEAST_WORK_A_ROW = 4000  # stepping costs this much however small the network is
 
 
 class TableEvaluator:
     """A flow's densities, derivatives and samples for many rows. A row that fails gives NaN.
 
     The `stream_` methods check their request at once, and solve each block as it is asked for.
-    The others take arrays of points and of encoded context.
+    The others take arrays of points and of encoded context. A `sampler` is the same flow without
+    its transform, in the lower precision that serves to move samples.
     """
 
-    def __init__(self, flow: CNF, columns: Columns) -> None:
-        self.flow, self.columns = flow, columns
+    def __init__(self, flow: CNF, columns: Columns, sampler: CNF | None = None) -> None:
+        self.flow, self.columns, self.sampler = flow, columns, sampler
         weight = next(flow.parameters())
         self.dtype, self.device = weight.dtype, weight.device
 
     def stream_log_prob(self, table: Table, t: float | None = None) -> Iterator[Tensor]:
-        return self._stream(table, self.log_prob, t, derivatives=False)
+        return self._stream(table, self.log_prob, t)
 
     def stream_derivatives(self, table: Table, t: float | None = None) -> Iterator[Derivatives]:
-        return self._stream(table, self.derivatives, t, derivatives=True)
+        return self._stream(table, self.derivatives, t)
 
     def stream_samples(
         self, n: int, table: Table | None, t: float | None, generator: torch.Generator | None
@@ -77,7 +74,6 @@ class TableEvaluator:
             self.columns.check_context(table)
         total = int(n) * (1 if table is None else len(table))
         encoded = None if table is None else self.columns.encode_context(table)
-        self.expect(total)
 
         def draw(start: int) -> Tensor:
             owners = np.arange(start, min(start + BLOCK_ROWS, total)) // n
@@ -89,14 +85,6 @@ class TableEvaluator:
 
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.tensor(values, dtype=self.dtype, device=self.device)
-
-    def expect(self, rows: int, *, derivatives: bool = False) -> None:
-        """Compile for a job that repays it. Only its size decides, so a result's digits repeat."""
-        weights = sum(weight.numel() for weight in self.flow.parameters())
-        channels = math.prod(self.flow.event_shape) + 2 if derivatives else 1
-        large = rows * max(weights, _LEAST_WORK_A_ROW) * channels >= _COMPILE_FROM_WORK
-        job = Job("jets" if derivatives else "log_prob")
-        self.flow.compiled = large and builds_quickly(self.flow, [job])
 
     def log_prob(
         self, points: np.ndarray, context: np.ndarray | None, t: float | None = None
@@ -127,7 +115,10 @@ class TableEvaluator:
         """Draw `n` points, each for its own row of `context`."""
 
         def solve(z: Tensor, c: Tensor | None) -> Tensor:
-            return self.flow.from_base(z, t=t, context=c)
+            if self.sampler is None or self.flow.transform is None:
+                return self.flow.from_base(z, t=t, context=c)
+            y = self.sampler.from_base(z.float(), t=t, context=None if c is None else c.float())
+            return self.flow.transform(y.to(z))
 
         with torch.no_grad():
             z = self.flow.base_samples(n, generator=generator)
@@ -137,7 +128,6 @@ class TableEvaluator:
         self, points: np.ndarray, context: np.ndarray | None, source: str, row_name: RowName
     ) -> dict[str, Any]:
         """Return `summarise` of the log-densities of held-out rows."""
-        self.expect(len(points))
         blocks = (slice(start, start + BLOCK_ROWS) for start in range(0, len(points), BLOCK_ROWS))
         parts = (self.log_prob(points[b], None if context is None else context[b]) for b in blocks)
         return summarise(_with_progress(parts, len(points), source, row_name), source, row_name)
@@ -149,11 +139,10 @@ class TableEvaluator:
             )
 
     def _stream(
-        self, table: Table, solve: Callable[..., Result], t: float | None, *, derivatives: bool
+        self, table: Table, solve: Callable[..., Result], t: float | None
     ) -> Iterator[Result]:
         self._check_time(t)
         self.columns.check(table)
-        self.expect(len(table), derivatives=derivatives)
         parts = (solve(points, context, t) for points, context in self.columns.parts(table))
         return _with_progress(parts, len(table), table.source, table.row_name)
 

@@ -19,7 +19,7 @@ from cnf.config.loading import anchor_paths
 from cnf.data.memory import require_memory
 from cnf.data.reading import read_table
 from cnf.data.table import Table
-from cnf.errors import InputError, notify, quoted
+from cnf.errors import InputError, notify, option, quoted
 from cnf.flow.model import CNF
 from cnf.flow.results import Derivatives
 from cnf.runs import format as layout
@@ -34,8 +34,8 @@ class Run:
     """A trained flow with its records. `cnf.train` returns one, and `Run.open` reads one back.
 
     A `table` is a path, a data frame, an array, a tensor, or a dict of columns or of one row's
-    values. Its columns are matched by name, or by position if it has no names. The methods compute
-    in float64, in the table's own units.
+    values. Its columns are matched by name, or by position if it has no names. The methods give
+    float64, in the table's own units.
 
     Attributes:
         folder: Where the run is saved.
@@ -137,6 +137,11 @@ class Run:
                 raise layout.unusable(self.folder / layout.METRICS)
             if result := held_out_result(self.metrics):
                 return result
+            if self.config.get("data", True) is None:
+                raise InputError(
+                    f"{self.folder} did not finish, so its solution was not measured; "
+                    f"train it again with {option('resume', True)}."
+                )
             raise InputError(f"{self.folder} has no held-out figure; give a table to evaluate.")
         table, columns = self._read(table), self._columns
         parts = self._evaluator.stream_log_prob(table)
@@ -246,8 +251,15 @@ def saved_arrays(run: Run) -> dict[str, np.ndarray]:
 
 
 def evaluator_of(run: Run) -> TableEvaluator:
-    """Return a new evaluator of a run's saved weights, in float64."""
-    return TableEvaluator(run._saved.flow("float64"), run._columns)
+    """Return a new evaluator of a run's saved weights, in float64.
+
+    Only the paths of samples keep the float32 of a run that was trained in it.
+    """
+    saved, sampler = run._saved, None
+    if saved.manifest.dtype == "float32":
+        sampler = saved.flow(fused=True)
+        sampler.transform = None
+    return TableEvaluator(saved.flow("float64", fused=True), run._columns, sampler)
 
 
 def load(

@@ -8,7 +8,6 @@ import torch
 
 from cnf.config.root import Config
 from cnf.errors import as_clause
-from cnf.flow.backends import Job, builds_quickly
 from cnf.flow.model import CNF
 from cnf.objectives import error_bound as bounding
 from cnf.objectives.diffusion import diffusion_at
@@ -22,7 +21,6 @@ SHARES_SHOWN = (0, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)  # of the time span, in the fi
 
 # Multiplications for each of `train.evaluation_samples`. The usual number takes some seconds.
 _WORK_A_SAMPLE = 4e6
-_WORK_WORTH_COMPILING = 5e9
 _MOST_PARTICLES_SHOWN = 4000
 
 
@@ -36,10 +34,7 @@ class Assessment(NamedTuple):
 
 
 def assess(pde: FokkerPlanck, flow: CNF, config: Config, generator: torch.Generator) -> Assessment:
-    """Bound a flow's error, with an effort in proportion to `train.evaluation_samples`.
-
-    It compiles the flow if that pays.
-    """
+    """Bound a flow's error, with an effort in proportion to `train.evaluation_samples`."""
     samples, tolerance = config.train.evaluation_samples, config.objective.options["tolerance"]
     mixing = particles = None
     try:
@@ -76,6 +71,12 @@ def advice(solution: dict[str, Any], problem: str, config: Config) -> str:
             "and bound in model.transform only coordinates that the process cannot take there."
         )
     if "rough" in problem:
+        keys = config.objective.options
+        if keys["method"] == "gauss_newton" and not keys["stationary"]:
+            return (
+                f"Its error has no bound, as {problem}. More train.effort helps little once the "
+                "paths have mixed; shorten model.t1, and set objective.stationary for the long run."
+            )
         return f"Its error has no bound, as {problem}. {_remedy(config)}."
     if problem:
         return f"Its error has no bound, as {problem}."
@@ -112,8 +113,6 @@ def _affordable_bound(
     evaluation = blocks * _work_of_evaluation(pde, flow)
     times, most_paths = bounding.usual_times(pde, flow), max(samples // 16, 16)
     work = samples * _WORK_A_SAMPLE * min(max(dim / 3, 1), 3 if blocks > 1 else 1.5)
-    if min(work, 8 * evaluation * times * most_paths) > _WORK_WORTH_COMPILING:
-        flow.compiled = builds_quickly(flow, [Job("jets")])
     flow = bounding.with_fewest_steps(pde, flow, generator)
     points = work / (evaluation * 4 * (flow.solver.steps or 8))
 

@@ -128,7 +128,7 @@ class EquationTask(Task, Generic[_Equation]):
 
     @torch.no_grad()
     def report(self, run: Run) -> dict[str, Any]:
-        flow = saved_flow(run).flow()
+        flow = saved_flow(run).flow(fused=True)
         try:
             solution = self.measure(flow, self.config.train.evaluation_samples)
         except (DerivativeError, SolverError) as error:  # which training may not have met

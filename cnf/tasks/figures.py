@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 
 from cnf.data.files import atomic_write
 from cnf.errors import InputError, notify, quoted
-from cnf.flow.backends import Job, builds_quickly
 from cnf.plots import training_curves
 from cnf.runs import format as layout
 from cnf.runs.run import Run, saved_flow
@@ -40,10 +39,9 @@ def draw_figures(run: Run) -> list[Path]:
 
 def _fit(run: Run) -> Figure:
     with layout.reading(run.folder / layout.CONFIG):
-        task, compiled = TASKS[run.config["objective"]["kind"]], run.config["train"]["compile"]
-    flow = saved_flow(run).flow()
+        task = TASKS[run.config["objective"]["kind"]]
+    flow = saved_flow(run).flow(fused=True)
     flow.solver = dataclasses.replace(flow.solver, rtol=_TOLERANCE, atol=_TOLERANCE)
-    flow.compiled = compiled is True and builds_quickly(flow, [Job("jets")])
     return task.figure(run, flow)
 
 

@@ -15,7 +15,6 @@ from cnf.config.objectives import FokkerPlanckConfig
 from cnf.config.root import Config, SolverConfig, resolve
 from cnf.data.files import atomic_write
 from cnf.errors import InputError, notify
-from cnf.flow.backends import Job, builds_quickly
 from cnf.flow.model import CNF
 from cnf.objectives.diffusion import diffusion_at
 from cnf.objectives.distributed import ProcessGroup
@@ -36,7 +35,7 @@ from solvers import Solver
 
 # The exact residual costs one direction a coordinate, so it is measured on fewer samples.
 _MOST_RESIDUAL_NUMBERS = 2**15
-_FEW_BLOCKS = 4  # Beyond so many, a solve is dear enough to take fewer samples, and to compile.
+_FEW_BLOCKS = 4  # Beyond so many, a solve is dear enough to take fewer samples.
 _MOST_DIMENSIONS = 16  # Beyond, a network has too many weights for Gauss-Newton steps.
 _OF_THE_OPTIMIZER = {
     *("optimizer", "learning_rate", "hold", "momentum", "weight_decay", "average_share"),
@@ -136,7 +135,6 @@ class FokkerPlanckTask(EquationTask[FokkerPlanck]):
         if (known := self._known_solution(dim, t)) is not None:
             precise = copy.deepcopy(flow).to("cpu", torch.float64)
             precise.solver = converged_solver(torch.float64)
-            precise.compiled = flow.compiled and dearness > 1
             n = max(n // dearness, min(n, 512))
             distance = kl_divergence(known, precise, n, self.fresh_generator(precise))
             found |= with_error("kl", distance)
@@ -158,7 +156,6 @@ class FokkerPlanckTask(EquationTask[FokkerPlanck]):
         if (run.folder / layout.DATA).exists():
             particles = saved_arrays(run).get("particles")
         if len(flow.blocks) > _FEW_BLOCKS:
-            flow.compiled = builds_quickly(flow, [Job("log_prob")])
             _coarsen(flow)
         times = [flow.t1 * share for share in shares]
         return overview.evolution(flow, times, run.columns, particles)

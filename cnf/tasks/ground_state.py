@@ -35,7 +35,6 @@ class GroundStateTask(EquationTask[Schrodinger]):
         yield TrialCall("potential", self.equation.potential, [x], [(len(x),), (len(x), 1)])
 
     def measure(self, flow: CNF, n: int) -> dict[str, Any]:
-        flow.compiled = self.config.train.compile is True  # as training has built its kernel
         atom, generator = self.equation, self.fresh_generator(flow)
         size = min(_SAMPLES_AT_ONCE, n // _FEWEST_GROUPS)
         groups, potentials = [], []

@@ -57,9 +57,10 @@ def test_geometric_brownian_motion_on_a_logarithmic_axis():
     assert_is(truth, lambda x: stats.lognorm(0.7, scale=math.exp(0.8)).logpdf(x[:, 0]))
 
 
-def test_the_positive_problem_settles_on_its_gamma_density():
-    equation = load_config(problems.CONFIGS / "positive.yaml")
-    (truth,) = truths.on_grid((-11, 3.5, 300), settle=30)(equation, [1])
+@pytest.mark.parametrize("stationary", [False, True])
+def test_the_positive_problem_settles_on_its_gamma_density(stationary):
+    equation = load_config(problems.CONFIGS / "positive.yaml", [f"objective.{stationary=}"])
+    (truth,) = truths.on_grid((-11, 3.5, 300))(equation, [30])
     assert_is(truth, lambda x: stats.gamma(1 / 0.32, scale=0.32).logpdf(x[:, 0]))
 
 

@@ -17,7 +17,7 @@ from cnf.cli import main
 from cnf.config.loading import load_config
 from cnf.data.table import BLOCK_ROWS
 from cnf.flow.backends.cpu_kernel import library
-from cnf.runs.run import evaluator_of, saved_flow
+from cnf.runs.run import saved_flow
 from cnf.tasks.dataset import load_dataset
 from cnf.training.trainer import DescentTrainer
 
@@ -197,12 +197,17 @@ def test_rows_with_missing_values_are_left_out_on_request(cli, saved):
     assert pd.read_csv("out.csv").level.tolist() == [100]
 
 
-def test_only_a_large_job_is_compiled_and_only_where_the_kernel_can_be_built(saved, monkeypatch):
-    rows = evaluator_of(cnf.Run.open(saved))
-    for usable, count, compiled in ((True, 10**6, True), (True, 100, False), (False, 10**6, False)):
+def test_a_run_takes_the_kernel_where_it_can_be_built_and_gives_the_same(saved, monkeypatch):
+    runs = []
+    for usable in (library.usable("cpu", torch.float32), False):
         monkeypatch.setattr(library, "usable", lambda *_, usable=usable: usable)
-        rows.expect(count)
-        assert rows.flow.compiled == compiled
+        runs.append(run := cnf.Run.open(saved))
+        assert run._evaluator.flow.compiled == run._evaluator.sampler.compiled == usable
+    runs[1]._evaluator.sampler = None
+    given, names = pd.read_csv("table.csv")[run.context_columns], run.columns
+    ours, exact = (run.sample(9, context=given, generator=torch.manual_seed(0)) for run in runs)
+    assert ((ours[names] - exact[names]).abs() / exact[names].std()).max().max() < 1e-3
+    assert torch.allclose(*(run.log_prob(exact) for run in runs), rtol=0, atol=1e-4)
 
 
 def test_init_lists_and_writes_the_examples(cli):
