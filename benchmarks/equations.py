@@ -54,7 +54,7 @@ JUDGES: dict[str, Judge] = {
 def timed_training(config: Path, overrides: list[str], out: Path, jobs: int) -> float:
     """Run the whole `cnf train` command as one of `jobs`, and return its seconds."""
     with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}
+        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "CNF_CACHE_DIR": cache}
         if jobs > 1:
             environment |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         command = [sys.executable, "-m", "cnf", "train", str(config), *overrides]

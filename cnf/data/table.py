@@ -200,8 +200,9 @@ class Table:
 
     def values(self, column: int) -> list[str] | pd.Series:
         """Return a column as it was given: the text of a text file, or else typed values."""
-        rows = self._rows
-        values = self._columns[column][rows[0] : rows[-1] + 1]
+        rows, values = self._rows, self._columns[column]
+        if not isinstance(values, pd.Series) or rows[-1] + 1 - rows[0] < len(values):
+            values = values[rows[0] : rows[-1] + 1]
         if len(values) == len(rows):
             return values
         return cell_text.pick(values, np.asarray(rows) - rows[0])

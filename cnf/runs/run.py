@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -253,12 +254,13 @@ def saved_arrays(run: Run) -> dict[str, np.ndarray]:
 def evaluator_of(run: Run) -> TableEvaluator:
     """Return a new evaluator of a run's saved weights, in float64.
 
-    Only the paths of samples keep the float32 of a run that was trained in it.
+    A run that was trained in float32 moves its samples in that, to about 1e-4 of their spread.
     """
     saved, sampler = run._saved, None
     if saved.manifest.dtype == "float32":
         sampler = saved.flow(fused=True)
-        sampler.transform = None
+        sampler.transform, solver = None, sampler.solver
+        sampler.solver = replace(solver, rtol=10 * solver.rtol, atol=10 * solver.atol)
     return TableEvaluator(saved.flow("float64", fused=True), run._columns, sampler)
 
 

@@ -244,6 +244,17 @@ def test_a_trail_may_be_moved_by_a_hook():
     assert_same_gradients(*losses, list(flows[0].parameters()))
 
 
+def test_an_adaptive_solve_that_outlasts_a_brief_call_is_finished(monkeypatch):
+    monkeypatch.setattr(binding.BoundKernel, "_work", lambda *_: binding._BRIEF_WORK / 20)
+    assert_agree(twins(mlp(), solver=cnf.Solver(max_step_size=0.02)), "log_prob", points(7, 3))
+
+
+@pytest.mark.parametrize("batch", [1, 70])
+def test_a_context_that_all_samples_share(batch):
+    flows, context = conditioned((5, 6), 1)
+    assert_agree(flows, "log_prob", points(batch, 3), context=context)
+
+
 def test_tiles_that_run_out_of_steps_name_their_hardest_samples():
     flow = twins(mlp(), solver=cnf.Solver(rtol=1e-12, atol=1e-12, max_steps=3))[0]
     with pytest.raises(solvers.MaxStepsError, match="max_steps=3") as caught:

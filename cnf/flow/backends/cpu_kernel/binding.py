@@ -24,6 +24,7 @@ from solvers.times import Span
 
 _BRIEF_WORK = 1.5e10  # multiplications for each thread: about a fifth of a second
 _ADAPTIVE_STEPS = 32  # that a trail has room for at first. Room that is not used is never touched.
+_FEW_STEPS = 16
 _NOT_FINITE, _UNDERFLOW = 1, 2  # of `Failure`
 
 
@@ -99,7 +100,7 @@ class BoundKernel:
         task, found = self._task(gradients), self._new_state()
         backward = partial(self._run, self._kernel.library.backward, task, found + cotangents)
         if trail is not None:
-            backward(self._tiles, trail, cost=3)
+            backward(self._tiles, trail, 3 * most_steps)
             return found
         # A short trail stays in the cache.
         fitting = self._kernel.trail_bytes // 8 // self._bytes_a_tile(most_steps)
@@ -110,7 +111,7 @@ class BoundKernel:
             self._forward(tiles, states, trail)
             if trail.counts[: len(tiles)].max() > most_steps:
                 raise RuntimeError("A solve took more steps when it was repeated for its gradient.")
-            backward(tiles, trail, cost=3)
+            backward(tiles, trail, 3 * most_steps)
         return found
 
     def _new_state(self) -> Parts:
@@ -130,14 +131,19 @@ class BoundKernel:
         return self._new_state() + tuple(x.new_empty(saves, *x.shape) for x in self._state if saves)
 
     def _forward(self, tiles: range, states: Parts, trail: Trail | None) -> None:
-        adaptive, entry = not self._kernel.steps.grid, self._kernel.library.forward
-        failures = (
-            torch.zeros(len(self._like), 2, dtype=torch.float64, device="cpu") if adaptive else None
-        )
         task = self._task([None] * len(self._tensors))
-        self._run(entry, task, states, tiles, trail, failures=failures)
-        if failures is not None and failures.any():
-            _raise_failure(self._kernel, failures)
+        run = partial(self._run, self._kernel.library.forward, task, states, tiles, trail)
+        if task.steps.grid:
+            return run(task.steps.count)
+        # Most adaptive solves are brief, so they are first tried with as few steps as that takes.
+        allowed, brief = task.steps.count, int(_BRIEF_WORK / self._work(len(tiles))) - 1
+        for attempts in [brief, allowed] if _FEW_STEPS <= brief < allowed else [allowed]:
+            task.steps.count = attempts
+            failures = self._like.new_zeros(len(self._like), 2, dtype=torch.float64)
+            run(attempts, failures)
+            if not failures.any():
+                return None
+        return _raise_failure(self._kernel, failures)
 
     def _task(self, gradients: Sequence[Tensor | None]) -> Task:
         kernel, probes = self._kernel, self._inputs.probes
@@ -180,9 +186,8 @@ class BoundKernel:
         states: Parts,
         tiles: range,
         trail: Trail | None,
-        *,
+        steps: int,
         failures: Tensor | None = None,
-        cost: int = 1,
     ) -> None:
         count = len(self._state)
         before, after, saved = (states[i * count : (i + 1) * count] for i in range(3))
@@ -192,19 +197,18 @@ class BoundKernel:
             job.capacity = trail.grids.shape[1] - 1
             job.counts, job.grids, job.stages = map(_address, trail)
         call = partial(entry, byref(task), byref(job))
-        brief = cost * self._work(len(tiles)) < _BRIEF_WORK
+        brief = steps * self._work(len(tiles)) < _BRIEF_WORK
         if not (call() if brief else _interruptibly(call, task)):
             raise MemoryError("The fused kernel ran out of memory; lower the flow's memory_budget.")
 
     def _work(self, tiles: int) -> float:
-        """Return about how many multiplications a forward pass may cost each thread."""
+        """Return about how many multiplications a forward step costs each thread."""
         kernel, matrices = self._kernel, self._inputs.weights.matrices
         network = sum(matrix.numel() + 60 * len(matrix) for matrix in matrices)
         # A deep network's divergence takes a pass for each dimension.
         passes = matrices[0].shape[1] + 1 if len(matrices) > 3 else 2
-        steps = kernel.steps.count if kernel.steps.grid else max(kernel.steps.count / 30, 100)
         samples = math.ceil(tiles / kernel.threads) * self._tile
-        return samples * kernel.rows * network * passes * kernel.method.stages * steps
+        return samples * kernel.rows * network * passes * kernel.method.stages
 
 
 def _parts(tensors: Parts, *, saved: bool = False) -> Array[Part]:

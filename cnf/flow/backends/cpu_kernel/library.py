@@ -31,7 +31,7 @@ _failed = False
 
 
 class Variant(NamedTuple):
-    """What is fixed in a built kernel. It serves every network, method and batch size."""
+    """What is fixed in a built kernel. It serves every network, method and size of batch."""
 
     dtype: torch.dtype
     system: Literal["density", "laplacian", "training_pass", "score", "hessian"] = "density"
@@ -39,6 +39,8 @@ class Variant(NamedTuple):
     curvature: Curvature = "none"
     each_sample: bool = False
     """Whether the weights' gradients are each sample's own."""
+    narrow: bool = False
+    """Whether a tile is one vector, which suits a few samples."""
 
 
 def usable(device: torch.device | str, dtype: torch.dtype) -> bool:
@@ -52,8 +54,8 @@ def usable(device: torch.device | str, dtype: torch.dtype) -> bool:
 def library(variant: Variant) -> ctypes.CDLL | None:
     """Return a kernel, or warn and return `None` if there can be none."""
     global _failed
-    values = _REALS[variant.dtype], *variant[1:4], int(variant.each_sample)
-    macros = zip(("REAL", "SYSTEM", "DIRECTIONS", "CURVATURE", "EACH_SAMPLE"), values, strict=True)
+    values = _REALS[variant.dtype], *variant[1:4], *map(int, variant[4:])
+    macros = zip(("REAL", *map(str.upper, variant._fields[1:])), values, strict=True)
     flags = [*_flags(), *(f"-D{macro}={value}" for macro, value in macros)]
     name = "-".join(map(str, (_prefix(), *values))) + ".so"
     try:

@@ -27,13 +27,16 @@ class Conditioning {
         : exists(task.network.time.values || task.network.context.values),
           gated(task.network.gated), given_(task.network.context), basis_(basis), units_(units),
           degree_(task.network.time.values ? task.network.time_degree : 0),
-          shared_(!given_.values && !task.times_differ), time_(task.network.time, gradients),
+          times_differ_(task.times_differ), time_(task.network.time, gradients),
           context_(given_.values ? (1 + gated) * units * VECTORS : 0),
           d_context_(given_.gradient ? context_.size() : 0) {}
 
     void read_context(const Tile& tile) {
         if (given_.values) tile.read(context_.data(), given_.values, context_.size() / VECTORS);
         for (vec& entry : d_context_) entry = vec{};
+        shared_ = !times_differ_;
+        for (size_t i = 0; shared_ && i < context_.size(); ++i)
+            shared_ = !memcmp(&context_[i], &context_[i - i % VECTORS], sizeof(vec));
     }
 
     void write_context_gradient(const Tile& tile) {
@@ -78,7 +81,8 @@ class Conditioning {
     const Parameter given_;
     const Basis& basis_;
     const long units_, degree_;
-    const bool shared_;  // whether all samples have the same shifts and gates
+    const bool times_differ_;
+    bool shared_ = false;  // whether all of a tile's vectors have the same shifts and gates
     Coefficients time_;
     Buffer<vec> context_, d_context_;  // a tile's
 };

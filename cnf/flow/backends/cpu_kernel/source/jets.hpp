@@ -25,7 +25,7 @@ constexpr int CARRIED = KIND == Kind::density ? ROWS : KIND == Kind::laplacian ?
 
 // A tile is the samples that go through a solve together. With few rows it takes several vectors,
 // so that each weight that is loaded serves enough products.
-constexpr int VECTORS = ROWS < 3 ? 4 / ROWS : 1;
+constexpr int VECTORS = ROWS < 3 && !NARROW ? 4 / ROWS : 1;
 constexpr int TILE = VECTORS * LANES, COLUMNS = VECTORS * ROWS;
 
 // The value, then the first derivatives, then the second ones.

@@ -1,6 +1,7 @@
 // The entry points, which share out tiles between threads. They return false if memory runs out.
 // Build with REAL (a floating type), SYSTEM (a Kind), DIRECTIONS (a count), CURVATURE (a kind of
-// frame) and EACH_SAMPLE (whether gradients are each sample's own) defined.
+// frame), EACH_SAMPLE (whether gradients are each sample's own) and NARROW (whether a tile is always
+// one vector) defined.
 #include <deque>
 #include <new>
 #include <tuple>
