@@ -116,7 +116,7 @@ class GaussNewtonTrainer(Trainer):
         a_pass = 9e-4 + 4.3e-8 * batch * rows * sum(widths_of(weights))
         solves = passes * a_pass
         if self._fused:  # Putting the Jacobian together then takes as long as its solves.
-            solves = solves / 4 + 4e-3 + 1e-8 * batch * outputs * count
+            solves = solves / 2.5 + 1e-2 + 1.5e-8 * batch * outputs * count
         return solves + (2e-11 * batch * outputs + 2.5e-11 * count) * count**2
 
     def wider(self) -> Matrices | None:

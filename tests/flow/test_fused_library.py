@@ -92,7 +92,7 @@ def test_one_kernel_serves_every_network_method_and_batch(monkeypatch):
     monkeypatch.setattr(backends, "BACKENDS", [CpuKernel()])  # Nothing else can take a solve.
     library.library(KIND)
     before = library.library.cache_info()
-    for dim, hidden, method, batch in [(2, (4,), "rk4", 5), (5, (9, 3, 6), "tsit5", 70)]:
+    for dim, hidden, method, batch in [(2, (4,), "rk4", 3), (5, (9, 3, 6), "tsit5", 70)]:
         flow = cnf.CNF(cnf.MLP(dim, hidden), dim, solver=cnf.Solver(method, steps=2), compile=True)
         flow.log_prob(flow.sample(batch)).sum().backward()
         assert "fused kernel" in repr(flow)

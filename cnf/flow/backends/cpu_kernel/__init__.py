@@ -39,7 +39,6 @@ from solvers.times import Span, as_time
 
 _MOST_ROWS = 2048  # A few jets stand on each thread's stack.
 _MOST_AXES = 8  # Beyond, the jets of all pairs of axes outgrow the cache.
-_FEW_SAMPLES = 4
 _SYSTEMS = (Position, Density, DensityJets, ScoreTransport, HessianTransport)
 _ESTIMATORS = (type(None), Hutchinson, HutchPlusPlus)  # A flow turns the last into Hutchinson's.
 
@@ -147,7 +146,7 @@ def _variant(request: Request, each_sample: bool) -> Variant:
         return plain._replace(system="hessian", directions=state.z.shape[1], curvature="pairs")
     if dynamics not in (Position(), Density()):
         return plain._replace(system="training_pass")
-    return plain._replace(narrow=len(state.z) <= _FEW_SAMPLES and not each_sample)
+    return plain._replace(narrow=len(state.z) == 1 and not each_sample)
 
 
 def _is_differentiated(value: object) -> bool:

@@ -40,7 +40,7 @@ class Variant(NamedTuple):
     each_sample: bool = False
     """Whether the weights' gradients are each sample's own."""
     narrow: bool = False
-    """Whether a tile is one vector, which suits a few samples."""
+    """Whether a tile is one vector, which suits a single sample."""
 
 
 def usable(device: torch.device | str, dtype: torch.dtype) -> bool:
