@@ -64,7 +64,8 @@ class Controller {
         for (int v = 0; v < VECTORS; ++v) squares_[v] = residues_[v] = vec{};
         for (long i = 0; i < count_ * VECTORS; ++i) {
             const vec size = larger(magnitude(before[i]), magnitude(after[i]));
-            const vec ratio = values[i] / (real(steps_.rtol) * size + real(steps_.atol) * tile_.scale(i));
+            const vec tolerance = real(steps_.rtol) * size + real(steps_.atol) * tile_.scale(i);
+            const vec ratio = values[i] / tolerance;
             squares_[i / CARRIED % VECTORS] += ratio * ratio;
             residues_[i / CARRIED % VECTORS] += 0 * ratio;
         }
@@ -83,7 +84,8 @@ class Controller {
         bool any = false;
         for (int sample = 0; sample < tile_.count; ++sample) {
             const bool finite = residues_[sample / LANES][sample % LANES] == 0;
-            if (failure == Failure::not_finite ? finite : measured(sample) < fmin(worst_, 2) / 2) continue;
+            const bool easy = measured(sample) < fmin(worst_, 2) / 2;
+            if (failure == Failure::not_finite ? finite : easy) continue;
             double* record = failures_ + 2 * (tile_.first + sample);
             record[0] = int(failure), record[1] = progress, any = true;
         }

@@ -55,7 +55,8 @@ EXPORTED bool backward(const Task* task, const Job* job) try {
         const long last = std::min(first + ROUND * size, job->last);
 #pragma omp parallel for num_threads(size) schedule(static, 1)
         for (long member = 0; member < size; ++member)
-            for (long tile = first + member; tile < last; tile += size) team[member].backward(tile, *job);
+            for (long tile = first + member; tile < last; tile += size)
+                team[member].backward(tile, *job);
         for (long member = 0; !EACH_SAMPLE && member < size; ++member)
             team[member].system.field.gradients.hand_in(nullptr);
     }

@@ -89,10 +89,13 @@ class Laplacian {
             vec* own = rate + i * CARRIED;
             own[0] = f_[i][0];
             change[0] += f_[i][FIRST + i], change[LAST] += f_[i][THIRD + i];
-            for_each_entry_of_square([&](int row, int j, int k) { own[LAST] += rule_.metric[j][k] * f_[i][row]; });
+            for_each_entry_of_square([&](int row, int j, int k) {
+                own[LAST] += rule_.metric[j][k] * f_[i][row];
+            });
         }
         for_each_slope([&](int unit, int axis, int i, int row) {
-            for (int r = 1; r < CARRIED; ++r) rate[unit * CARRIED + r] += f_[i][row] * state[axis * CARRIED + r];
+            for (int r = 1; r < CARRIED; ++r)
+                rate[unit * CARRIED + r] += f_[i][row] * state[axis * CARRIED + r];
         });
     }
 
@@ -118,8 +121,8 @@ class Laplacian {
         field.pull_back(d_z_.data(), d_f_.data(), z_.data(), rule_);
         for (int i = 0; i < DIM; ++i) d_state[i * CARRIED] = d_z_[i][0];
         for_each_entry_of_square([&](int, int i, int j) {
-            for (int r = 1; r < LAST; ++r)
-                d_state[i * CARRIED + r] += (rule_.d_metric[i][j] + rule_.d_metric[j][i]) * state[j * CARRIED + r];
+            const vec d_metric = rule_.d_metric[i][j] + rule_.d_metric[j][i];
+            for (int r = 1; r < LAST; ++r) d_state[i * CARRIED + r] += d_metric * state[j * CARRIED + r];
         });
     }
 

@@ -32,7 +32,8 @@ class Stepper {
             const bool end_slope = adaptive || needs_end_slope(step);
             take_stages(tile, step, inputs, slope_known, end_slope);
             if (adaptive) {
-                combine(spare_.data(), nullptr, slopes_.data(), method_.error, 1, stages_ + 1, step.size());
+                combine(spare_.data(), nullptr, slopes_.data(), method_.error, 1, stages_ + 1,
+                        step.size());
                 if (!controller.accept(step.size(), spare_.data(), inputs, after)) continue;
             }
             for_each_save(step, [&](long save, double fraction) {
@@ -116,7 +117,8 @@ class Stepper {
     void take_stages(const Tile& tile, Step step, vec* inputs, bool slope_known, bool end_slope) {
         for (long i = 0; i <= stages_; ++i) {
             vec* input = inputs + i * size_;
-            combine(input, state_.data(), slopes_.data(), method_.couplings + i * stages_, 1, i, step.size());
+            const double* couplings = method_.couplings + i * stages_;
+            combine(input, state_.data(), slopes_.data(), couplings, 1, i, step.size());
             if (i ? i < stages_ || end_slope : !slope_known)
                 evaluate(&slopes_[i * size_], tile, node(step, i), input);
         }
@@ -167,7 +169,8 @@ class Stepper {
 
     bool needs_end_slope(Step step) const {
         for (long save = 0; method_.error && save < steps_.saves; ++save)
-            if (const double fraction = fraction_of(save, step); 0 < fraction && fraction < 1) return true;
+            if (const double fraction = fraction_of(save, step); 0 < fraction && fraction < 1)
+                return true;
         return false;
     }
 
@@ -188,7 +191,8 @@ class Stepper {
         bool any = false;
         for_each_save(step, [&](long save, double fraction) {
             if (!std::exchange(any, true))
-                for (auto* buffer : {&state_, &slopes_}) std::fill(buffer->begin(), buffer->end(), vec{});
+                for (auto* buffer : {&state_, &slopes_})
+                    std::fill(buffer->begin(), buffer->end(), vec{});
             tile.read_state(spare_.data(), job.saved, save, true);
             add(state_.data(), spare_.data(), 1);
             for (long i = 0, count = dense_weights(fraction); i < count; ++i)

@@ -46,8 +46,9 @@ class Tile {
                 vec square[LANES] = {};
                 for (long i = 0; i < columns; ++i) square[i] = in[(unit + i) * VECTORS + sample / LANES];
                 transpose(square);
+                real* corner = tensor + (first + sample) * stride + unit;
                 for (long i = 0; i < LANES && sample + i < count; ++i)
-                    memcpy(tensor + (first + sample + i) * stride + unit, square + i, columns * sizeof(real));
+                    memcpy(corner + i * stride, square + i, columns * sizeof(real));
             }
     }
 
@@ -62,8 +63,9 @@ class Tile {
     void write_state(const Part* parts, vec* state, long save = 0, bool cotangent = false) const {
         rescale(state, !cotangent);
         for_each_entry(parts, save, [&](long place, real* entry, long stride) {
+            entry += first * stride;
             for (int sample = 0; sample < count; ++sample)
-                entry[(first + sample) * stride] = state[place + sample / LANES * CARRIED][sample % LANES];
+                entry[sample * stride] = state[place + sample / LANES * CARRIED][sample % LANES];
         });
     }
 

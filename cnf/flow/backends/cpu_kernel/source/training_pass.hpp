@@ -82,7 +82,8 @@ class TrainingPass {
         for (long layer = pulled_.size() - 1; layer >= 0; --layer) {
             const Hidden& hidden = field.hidden[layer];
             const Jet *pulled = pulled_[layer].data(), *slopes = hidden.slopes.data();
-            Jet *sloped = sloped_[layer].data(), *below = (layer ? pulled_[layer - 1] : products_).data();
+            Jet* sloped = sloped_[layer].data();
+            Jet* below = (layer ? pulled_[layer - 1] : products_).data();
             for (long i = 0, count = hidden.width * VECTORS; i < count; ++i)
                 sloped[i][0] = pulled[i][0] * slopes[i][0];
             if (layer || whole) hidden.linear.apply_transposed(below, sloped);
