@@ -20,6 +20,8 @@ pytestmark = [
     pytest.mark.filterwarnings("error:The fused kernel"),
 ]
 
+ONE_TILE = 2  # So many samples share their adaptive steps on any machine, as all do in eager code.
+
 
 @pytest.fixture(autouse=True)
 def _nothing_falls_back(monkeypatch):
@@ -141,7 +143,7 @@ def test_adaptive_steps_are_those_of_the_solver_layer(method, per_sample, record
     scale = torch.tensor([1e-3, 1.0, 50.0]).double()
     transform = torch.distributions.AffineTransform(0.0, scale, event_dim=1)
     flows = twins(mlp(3, (12, 12)), solver=cnf.Solver(), transform=transform)
-    x, t = points(7, 3) * scale, torch.rand(7).double() if per_sample else None
+    x, t = points(ONE_TILE, 3) * scale, torch.rand(ONE_TILE).double() if per_sample else None
     if recorded:
         assert_agree(flows, method, x, t=t)
         return
@@ -199,9 +201,8 @@ def test_transport(hidden, hessian, landing):
     ids=str,
 )
 def test_every_methods_interpolant(solver):
-    times = [0.2, 0.21, 1 / 3, 0.9]
-    assert_agree(twins(mlp(), solver=solver), "transport", points(5, 3), times=times)
-    assert_agree(twins(mlp(), solver=solver), "transport", points(5, 3), times=[0.0])
+    for times in ([0.2, 0.21, 1 / 3, 0.9], [0.0]):
+        assert_agree(twins(mlp(), solver=solver), "transport", points(ONE_TILE, 3), times=times)
 
 
 def test_a_hard_sample_sets_the_steps_of_its_own_tile_alone():
