@@ -41,8 +41,9 @@ def test_a_kernel_is_built_once_and_again_if_it_is_damaged(builds):
     assert builds == [path, path]
 
 
-def test_a_warm_cache_serves_without_a_compiler(builds, monkeypatch):
-    build(KIND)
+@pytest.mark.parametrize("narrow", [False, True])
+def test_a_warm_cache_serves_any_batch_without_a_compiler(narrow, builds, monkeypatch):
+    build(KIND._replace(narrow=narrow))
     monkeypatch.undo()
     monkeypatch.setenv("CNF_CACHE_DIR", str(builds[0].parent))
     monkeypatch.setattr(library, "_compiler", lambda: None)
@@ -52,6 +53,7 @@ def test_a_warm_cache_serves_without_a_compiler(builds, monkeypatch):
     assert library.usable("cpu", torch.float32)
     assert not library.usable("cpu", torch.float64)
     assert build(KIND).forward
+    assert build(KIND._replace(narrow=True)).forward
 
 
 def test_a_kernel_whose_structures_differ_is_refused(builds, monkeypatch):

@@ -47,17 +47,19 @@ def usable(device: torch.device | str, dtype: torch.dtype) -> bool:
     """Say whether kernels for such tensors can be built or are cached, without building one."""
     if torch.device(device).type != "cpu" or dtype not in _REALS or _failed:
         return False
-    return _compiler() is not None or _any_cached(_REALS[dtype])
+    return _compiler() is not None or _any_cached(f"{_REALS[dtype]}-*")
 
 
 @cache
 def library(variant: Variant) -> ctypes.CDLL | None:
     """Return a kernel, or warn and return `None` if there can be none."""
     global _failed
-    values = _REALS[variant.dtype], *variant[1:4], *map(int, variant[4:])
-    macros = zip(("REAL", *map(str.upper, variant._fields[1:])), values, strict=True)
+    twin = variant._replace(narrow=not variant.narrow)  # It serves the same solves, more slowly.
+    if _compiler() is None and not _any_cached(_name(variant)) and _any_cached(_name(twin)):
+        variant = twin
+    macros = zip(("REAL", *map(str.upper, variant._fields[1:])), _values(variant), strict=True)
     flags = [*_flags(), *(f"-D{macro}={value}" for macro, value in macros)]
-    name = "-".join(map(str, (_prefix(), *values))) + ".so"
+    name = f"{_prefix()}-{_name(variant)}.so"
     try:
         try:
             return _load(flags, _cache_folder() / name)
@@ -72,6 +74,14 @@ def library(variant: Variant) -> ctypes.CDLL | None:
             stacklevel=2,
         )
         return None
+
+
+def _values(variant: Variant) -> tuple[object, ...]:
+    return _REALS[variant.dtype], *variant[1:4], *map(int, variant[4:])
+
+
+def _name(variant: Variant) -> str:
+    return "-".join(map(str, _values(variant)))
 
 
 @cache
@@ -101,9 +111,9 @@ def _cache_folder() -> Path:
 
 
 @cache
-def _any_cached(real: str) -> bool:
+def _any_cached(pattern: str) -> bool:
     try:
-        return os.name == "posix" and any(_cache_folder().glob(f"{_prefix()}-{real}-*.so"))
+        return os.name == "posix" and any(_cache_folder().glob(f"{_prefix()}-{pattern}.so"))
     except (OSError, RuntimeError):
         return False
 
