@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Holds the fused kernel against the eager code, built under the address and undefined-behaviour
-# sanitisers, for each width of vector that this machine can run. It needs g++ on Linux.
+# sanitisers, for each width of vector that this machine can run. It needs g++ on Linux, and
+# takes about three minutes a width.
 #
 #     [PYTHON=python3] scripts/check-kernel.sh [pytest's arguments]
 set -euo pipefail
@@ -17,6 +18,7 @@ CNF_CACHE_DIR=$(mktemp -d)
 trap 'rm -rf "$CNF_CACHE_DIR"' EXIT
 export CNF_CACHE_DIR CXX=g++ ASAN_OPTIONS=detect_leaks=0  # Python never frees much of its own.
 export CNF_KERNEL_FLAGS="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+export OMP_WAIT_POLICY=passive  # On a busy machine, spinning threads would take minutes.
 runtimes="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
 
 for width in $widths; do

@@ -227,7 +227,7 @@ def test_tiles_with_their_own_steps_give_the_converged_gradient():
 @pytest.mark.parametrize("solver", [cnf.Solver("rk4", steps=9), cnf.Solver(max_step_size=0.02)])
 @pytest.mark.parametrize("method", ["derivatives", "transport"])
 def test_a_trail_that_does_not_fit_is_made_again_for_the_gradient(solver, method, monkeypatch):
-    flows, context = conditioned((4,), 60, solver=solver, memory_budget=500_000)
+    flows, context = conditioned((4,), 60, solver=solver, memory_budget=400_000)
     forward, calls = binding.BoundKernel._forward, []
     monkeypatch.setattr(binding.BoundKernel, "_forward", lambda *a: calls.append(forward(*a)))
     given = {"times": [0.3, 0.8]} if method == "transport" else {}
