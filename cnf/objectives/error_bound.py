@@ -12,11 +12,13 @@ By Girsanov's theorem and Pinsker's inequality
 
 The first pair serves any D. The second needs no Hessian, so a rough q hardly loosens it. Each
 integral takes one random time in each of some spans, and is thus unbiased however q oscillates.
+Most of a bound on the KL comes from the few paths that end where q is low, which are oversampled.
 """
 
 import copy
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -39,6 +41,8 @@ _GROUPS = 12
 _TRIAL_POINTS = 48
 _MOST_LOST_SHARE = 0.02
 _MOST_EXCESS = 0.1
+# Simulating a path costs far less than its residuals, so they are taken on a few of many.
+_SIMULATED_FOR_EACH, _MOST_SIMULATED_NUMBERS = 16, 2**25
 
 
 class ErrorBound(NamedTuple):
@@ -144,8 +148,11 @@ def bound_from_paths(
     if mixing is not None and not mixing.mixed:
         return no_bound(span, mixing.problem)
     shares = torch.linspace(0, 1, times + 1, dtype=torch.float64)
+    room = _MOST_SIMULATED_NUMBERS // (times * math.prod(flow.event_shape))
+    # A stationary path passes through the tails by itself, and forgets where it has been.
+    simulated = max(min(_SIMULATED_FOR_EACH * n, room), n) if mixing is None else n
     try:
-        x = flow.sample(n, t=0.0 if mixing is None else None, generator=generator)
+        x = flow.sample(simulated, t=0.0 if mixing is None else None, generator=generator)
         # The paths' own bias changes the bound only in proportion, so long steps serve.
         paths = Paths(
             pde,
@@ -158,25 +165,54 @@ def bound_from_paths(
         edges = (_times_at(shares, flow) if mixing is None else span * shares).to(x.device)
         edges = torch.cat([edges, _switches(paths, span, times)]).unique()
         lengths = edges.diff()[:, None]
-        places = lengths.new_empty(len(lengths), n).uniform_(generator=generator)
+        places = lengths.new_empty(len(lengths), simulated).uniform_(generator=generator)
         t = edges[:-1, None] + lengths * places
         points = paths.follow(t)
-        errors = _along(pde._local_errors, flow, points, t if mixing is None else None)
+        kept, masses = _stratified(n, flow, points[-1], t[-1], generator)
+        t = t[:, kept]
+        errors = _along(pde._local_errors, flow, points[:, kept], t if mixing is None else None)
     except FAILURES as error:
         return no_bound(span, as_clause(error))
-    lost = paths.touched | ~errors[..., 0].isfinite().all(0)
+    lost = paths.touched[kept] | ~errors[..., 0].isfinite().all(0)
     log_weights, costs = (errors.double() * lengths[..., None]).cumsum(0).unbind(-1)
-    problem = f"{int(lost.sum()):,} of {counted(n, 'path')} left the flow's support"
-    if lost.sum() > _MOST_LOST_SHARE * n:
+    lost_share = float(masses[lost].sum())
+    gone = round(lost_share * simulated)
+    problem = f"about {gone:,} of {counted(simulated, 'path')} left the flow's support"
+    if lost_share > _MOST_LOST_SHARE:
         return no_bound(span, problem)
     # What the process has not forgotten in the span is error that it has not shown either.
     factor = 1.0 if mixing is None else 1 / (1 - mixing.correlation)
-    bound = _feynman_kac(log_weights.masked_fill(lost, -math.inf), span, factor)
+    bound = _feynman_kac(log_weights.masked_fill(lost, -math.inf), masses, span, factor)
     if lost.any():
         return bound._replace(problem=bound.problem or problem)
     if mixing is not None or (bound.problem and not _is_continuous(pde, flow)):
         return bound
-    return _tighter(bound, _girsanov(costs[-1], span))
+    return _tighter(bound, _girsanov(costs[-1], masses, span))
+
+
+def _stratified(
+    n: int, flow: CNF, ends: Tensor, t: Tensor, generator: torch.Generator | None
+) -> tuple[Tensor, Tensor]:
+    """Choose n paths, and return their numbers and the share of all paths that each stands for.
+
+    The paths are ranked by the density at their ends, and cut into n strata that grow from a
+    single path. One is drawn from each, so weighted means are unbiased.
+    """
+    count, ranks = len(ends), torch.arange(n + 1, dtype=torch.float64, device=ends.device)
+    edges = ranks + ((count - n) * (ranks / n) ** 2).round()
+    sizes = edges.diff()
+    if count == n:
+        return ranks[:-1].long(), sizes / count
+    order = flow.log_prob(ends, t=t.to(ends).clamp(max=flow.t1)).argsort()
+    places = edges[:-1] + (sizes * torch.empty_like(sizes).uniform_(generator=generator)).floor()
+    return order[places.long()], sizes / count
+
+
+def _estimates(values: Tensor, masses: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the weighted means over paths, the last axis, and their standard errors."""
+    means, count = (values * masses).sum(-1), len(masses)
+    spread = ((values - means[..., None]) * masses).norm(dim=-1)
+    return means, spread * math.sqrt(count / (count - 1))
 
 
 def _switches(paths: Paths, span: float, most: int) -> Tensor:
@@ -222,9 +258,9 @@ def _along(
     return torch.cat(found).unflatten(0, t.shape)
 
 
-def _girsanov(costs: Tensor, span: float) -> ErrorBound:
+def _girsanov(costs: Tensor, masses: Tensor, span: float) -> ErrorBound:
     """Return the bounds from each path's integral, which only grows with time."""
-    kl, error = float(costs.mean()), float(costs.std()) / math.sqrt(len(costs))
+    kl, error = map(float, _estimates(costs, masses))
     if not math.isfinite(kl + error):
         return no_bound(span, "")
     variation = math.sqrt(kl / 2)
@@ -240,13 +276,9 @@ def _tighter(one: ErrorBound, other: ErrorBound) -> ErrorBound:
     return variation._replace(kl=kl.kl, kl_standard_error=kl.kl_standard_error)
 
 
-def _feynman_kac(log_weights: Tensor, span: float, factor: float) -> ErrorBound:
+def _feynman_kac(log_weights: Tensor, masses: Tensor, span: float, factor: float) -> ErrorBound:
     """Return the bounds at the worst times, from log W, `(times, paths)`; -inf for a lost path."""
-    count = log_weights.shape[1]
-
-    def estimates(values: Tensor) -> tuple[Tensor, Tensor]:
-        return values.mean(1), values.std(1) / math.sqrt(count)
-
+    estimates = partial(_estimates, masses=masses)
     # E[W] = 1, unless R has a singular part that no point shows, as at a jump of the drift or of
     # the base. An excess is then error that the paths missed, and a deficit is a tail of W.
     surplus, noise = estimates(log_weights.clamp(max=3).expm1())

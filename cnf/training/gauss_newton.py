@@ -116,7 +116,7 @@ class GaussNewtonTrainer(Trainer):
         a_pass = 9e-4 + 4.3e-8 * batch * rows * sum(widths_of(weights))
         solves = passes * a_pass
         if self._fused:  # Putting the Jacobian together then takes as long as its solves.
-            solves = solves / 2.5 + 1e-2 + 1.5e-8 * batch * outputs * count
+            solves = min(solves, solves / 2.5 + 1e-2 + 1.5e-8 * batch * outputs * count)
         return solves + (2e-11 * batch * outputs + 2.5e-11 * count) * count**2
 
     def wider(self) -> Matrices | None:
@@ -217,7 +217,9 @@ class GaussNewtonTrainer(Trainer):
 
     def _work_left(self) -> float:
         """Return what the effort leaves, or less if the steps or the seconds run out first."""
-        allowed = _WORK * self.config.train.effort * max(self.like.shape[1] / _FEW_DIMENSIONS, 1)
+        # More dimensions make each step dearer, and need more steps.
+        growth = max(self.like.shape[1] / _FEW_DIMENSIONS, 1) ** 2
+        allowed = _WORK * self.config.train.effort * growth
         budget, lefts = self.budget, [allowed - self.work]
         if budget.steps is not None:
             lefts.append((budget.steps - self.step) * (self.work + 0.05) / (self.step + 1))

@@ -30,7 +30,7 @@ _CLOUD, _CHECKED = 8192, 1024
 _WIDENING, _WEIGHT_POWER = 0.7, 0.35
 _AIM = 0.012  # the displacement, in the density's own widths, that all blocks together may miss by
 _FEWEST_BLOCKS, _USUAL_BLOCKS = 6, 32
-_FEWEST_STEPS, _MOST_STEPS = 4, 30  # of Levenberg-Marquardt, in a block
+_MOST_STEPS = 30  # of Levenberg-Marquardt, in a block
 _STEPS_TO_WIDEN = 24  # A wider network pays only if each block can still afford so many.
 _MOST_SOLVER_STEPS = 4
 _LEAST_GROWTH = 0.05  # of the time, in a block
@@ -78,6 +78,8 @@ class MarchingTrainer(GaussNewtonTrainer):
         self.z, self.score, self.importance = self._first_cloud()
         self.mean_velocity, self.first_span = self._first_pace()
         self.span = self.first_span
+        # Fewer leave noise in the weights, which the carried scores hand on to every later block.
+        self._fewest_steps = 4 if self.like.shape[1] < 4 else 8
         self._stops = [*self._switches(), self.t1]
 
     @property
@@ -107,7 +109,7 @@ class MarchingTrainer(GaussNewtonTrainer):
         cost, rest = self._cost(), self.t1 - self.t
         # A quick start needs short blocks whatever they cost. Later ones must reach the end.
         starting = self.work < work_left / 3
-        shortest = rest * (_FEWEST_STEPS + 3) * cost / max(work_left, cost)
+        shortest = rest * (self._fewest_steps + 3) * cost / max(work_left, cost)
         shortest = min(shortest, rest)
         if starting:
             shortest = min(shortest, max(self.first_span / 1000, self.t * _LEAST_GROWTH))
@@ -119,7 +121,7 @@ class MarchingTrainer(GaussNewtonTrainer):
         if starting and self._is_speeding_up(span):
             to_come = min(to_come, _USUAL_BLOCKS)
         afforded = work_left / to_come / cost - 2
-        steps = min(max(afforded, _FEWEST_STEPS) * (1 if self.blocks else 2), _MOST_STEPS)
+        steps = min(max(afforded, self._fewest_steps) * (1 if self.blocks else 2), _MOST_STEPS)
 
         self._rescale(self.span, span)
         before, block = self.weights, self._block(span)
@@ -180,7 +182,7 @@ class MarchingTrainer(GaussNewtonTrainer):
         if miss > aim:  # A long block hides a poor fit, whose steady error then excuses its length.
             wanted = min(wanted, self.t1 / _USUAL_BLOCKS)
         if errors.varying > aim:  # Still more blocks would each get too few steps.
-            wanted = max(wanted, min(span * _FEWEST_STEPS / max(afforded, 1), span))
+            wanted = max(wanted, min(span * self._fewest_steps / max(afforded, 1), span))
         if errors.solver > max(aim, miss) / 10 and self.solver_steps < _MOST_SOLVER_STEPS:
             self.solver_steps += 1
         elif errors.solver > max(aim, miss) / 10:

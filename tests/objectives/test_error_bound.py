@@ -57,6 +57,25 @@ def test_a_brief_pulse_that_the_flow_missed_counts_in_full(kick):
     assert_bounds(bound, normal_errors(kick), 1.3)
 
 
+class Ripple(nn.Module):
+    """A velocity that moves only the rare points near three standard deviations."""
+
+    def forward(self, t, z):
+        return 0.2 * (-4 * (z - 3).square()).exp()
+
+
+def test_an_error_in_the_tail_is_seen_by_too_few_paths_to_reach_it_by_chance():
+    flow = cnf.CNF(Ripple(), 1, t1=0.1, solver=cnf.Solver("rk4", steps=2)).double()
+    x = torch.linspace(-8, 8, 1601, dtype=torch.float64)[:, None]
+    log_p = distributions.Normal(0.0, 1.0).log_prob(x[:, 0])
+    log_ratio = flow.log_prob(x).detach() - log_p
+    kl = float((log_p.exp() * (log_ratio.expm1() - log_ratio)).sum() / 100)
+    generator = seeded()
+    for _ in range(8):
+        bound = RELAXING.error_bound(flow, 128, generator=generator)
+        assert kl - 2 * bound.kl_standard_error <= bound.kl <= 4 * kl
+
+
 def test_an_exact_flow_has_no_error():
     bound = RELAXING.error_bound(cnf.CNF(Shift(lambda t: 0.0), 3), 32, generator=seeded())
     assert bound.kl < 1e-10
