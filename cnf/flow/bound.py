@@ -84,7 +84,12 @@ class BoundFlow:
         self.switches = any(faults.switches for faults in self.faults)
         self.width = max(block.width for block in blocks)
         self.integrator = Integrator(
-            blocks, edges_of(flow), flow.solver, flow.compiled, flow.memory_budget
+            blocks,
+            edges_of(flow),
+            flow.solver,
+            flow.compiled,
+            flow.memory_budget,
+            flow._builds_quickly,
         )
         if need == "derivatives":
             self._require_derivatives()

@@ -42,6 +42,8 @@ class Integrator:
     solver: Solver
     compiled: bool
     memory_budget: int | None
+    quickly: bool
+    """Whether to pass over the back ends that take long to build."""
 
     def carry(
         self,
@@ -158,7 +160,9 @@ class Integrator:
             memory_budget=self.memory_budget,
             lands=lands,
         )
-        return backends.solve(request) if self.compiled else backends.EAGER.solve(request)
+        if not self.compiled:
+            return backends.EAGER.solve(request)
+        return backends.solve(request, quickly=self.quickly)
 
     def _spans(self, t: float | Tensor) -> Iterator[tuple[Block, float, float | Tensor]]:
         """Yield each block that [0, t] reaches, with its part of that interval."""

@@ -93,6 +93,8 @@ class CNF(MovableModule):
     _anchor: Tensor
     _knots: tuple[float, ...] | None = None  # Older pickles lack it.
 
+    _builds_quickly = False  # Set where the toolkit, and not its user, chose to compile.
+
     def __init__(
         self,
         field: Callable | Sequence[Callable] | nn.ModuleList,

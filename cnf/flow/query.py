@@ -30,6 +30,7 @@ class Flow(Protocol):
     solver: Solver
     trace: Any
     compiled: bool
+    _builds_quickly: bool
     memory_budget: int | None
     _warned: set[str]
 

@@ -98,6 +98,7 @@ class SavedFlow:
         )
         flow.to(next(own.parameters()).device, getattr(torch, dtype))
         flow.compiled = fused and builds_quickly(flow, [Job("map"), Job("log_prob"), Job("jets")])
+        flow._builds_quickly = flow.compiled
         return flow
 
     def without_transform(self) -> "SavedFlow":

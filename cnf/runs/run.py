@@ -254,7 +254,7 @@ def saved_arrays(run: Run) -> dict[str, np.ndarray]:
 def evaluator_of(run: Run) -> TableEvaluator:
     """Return a new evaluator of a run's saved weights, in float64.
 
-    A run that was trained in float32 moves its samples in that, to about 1e-4 of their spread.
+    A run that was trained in float32 moves its samples in that, to within 1e-3 of their spread.
     """
     saved, sampler = run._saved, None
     if saved.manifest.dtype == "float32":

@@ -16,6 +16,7 @@ import cnf
 from cnf.cli import main
 from cnf.config.loading import load_config
 from cnf.data.table import BLOCK_ROWS
+from cnf.flow import backends
 from cnf.flow.backends.cpu_kernel import library
 from cnf.runs.run import saved_flow
 from cnf.tasks.dataset import load_dataset
@@ -195,6 +196,17 @@ def test_rows_with_missing_values_are_left_out_on_request(cli, saved):
     assert "--missing" in cli("log-prob saved in.csv --out out.csv", 1).err
     assert "line 3" in cli("log-prob saved in.csv --out out.csv --missing Drop").err
     assert pd.read_csv("out.csv").level.tolist() == [100]
+
+
+def test_what_the_kernel_declines_of_a_run_waits_for_no_other_compiler(saved, monkeypatch):
+    def decline(self, request):
+        raise backends.Declined("too large")
+
+    rows = pd.read_csv("table.csv")[:9]
+    expected = cnf.Run.open(saved).log_prob(rows)
+    monkeypatch.setattr(backends.CpuKernel, "solve", decline)
+    monkeypatch.setattr(backends.TorchCompile, "solve", lambda *_: pytest.fail("It compiled."))
+    assert torch.allclose(cnf.Run.open(saved).log_prob(rows), expected, rtol=0, atol=1e-4)
 
 
 def test_a_run_takes_the_kernel_where_it_can_be_built_and_gives_the_same(saved, monkeypatch):

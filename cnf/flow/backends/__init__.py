@@ -36,9 +36,11 @@ class Job:
     """Whether a training pass has the regularisers. Its estimator is the flow's `trace`."""
 
 
-def solve(request: Request) -> Result:
-    """Solve a request by the first back end that takes it."""
+def solve(request: Request, *, quickly: bool = False) -> Result:
+    """Solve a request by the first back end that takes it, and if `quickly`, builds in seconds."""
     for backend in BACKENDS:
+        if quickly and backend.build_seconds > _QUICK_BUILD_SECONDS:
+            continue
         try:
             backend.check(request)
             return backend.solve(request)

@@ -69,7 +69,7 @@ def library(variant: Variant) -> ctypes.CDLL | None:
     except (OSError, RuntimeError) as error:
         _failed = _compiler() is not None  # Without one, the cache may still have other variants.
         warnings.warn(
-            f"The fused kernel could not be built ({error}), so flows use torch.compile; "
+            f"The fused kernel could not be built ({error}), so flows run slower; "
             "set CXX to a recent g++ or clang++.",
             stacklevel=2,
         )
