@@ -46,17 +46,8 @@ class Conditioning {
 
     // Gives the shifts and the gates of `count` units, starting at unit `first`.
     void evaluate(vec* shifts, vec* gates, long first, long count) const {
-        for (long unit = 0; unit < count; ++unit) {
-            vec shift{}, gate = splat(1);
-            UNROLLED for (int v = 0; v < VECTORS; ++v) {
-                if (!v || !shared_) {
-                    shift = output(first + unit, v);
-                    if (gated) gate = 2 * logistic(output(units_ + first + unit, v));
-                }
-                shifts[unit * VECTORS + v] = shift;
-                if (gated) gates[unit * VECTORS + v] = gate;
-            }
-        }
+        if (shared_) return evaluate<VECTORS>(shifts, gates, first, count);
+        evaluate<1>(shifts, gates, first, count);
     }
 
     INLINE void pull_back(long unit, int v, vec d_shift, vec d_gate, vec gate) {
@@ -65,6 +56,19 @@ class Conditioning {
     }
 
   private:
+    // Each result serves `ALIKE` vectors.
+    template <int ALIKE>
+    __attribute__((flatten)) void evaluate(vec* shifts, vec* gates, long first, long count) const {
+        const auto of = [&](long row, unsigned long i) {
+            return output(row + i * ALIKE / VECTORS, i * ALIKE % VECTORS);
+        };
+        count *= VECTORS / ALIKE;
+        for (long i = 0; i < count; ++i) std::fill_n(shifts + i * ALIKE, ALIKE, of(first, i));
+        for_exponentials(
+            gated ? count : 0, [&](long i) { return -of(units_ + first, i); },
+            [&](long i, Exponential e) { std::fill_n(gates + i * ALIKE, ALIKE, 2 * logistic(e)); });
+    }
+
     INLINE vec output(long row, int v) const {
         vec sum = context_.empty() ? vec{} : context_[row * VECTORS + v];
         for (long n = 0; n < degree_; ++n)

@@ -35,25 +35,47 @@ struct Reduced {
 
 // exp(x) = power * (1 + excess). Beyond the range of `real`, the power is zero or infinite.
 struct Exponential {
+    static constexpr real LEAST = -EXPONENT_BIAS * LOG_2, MOST = (EXPONENT_BIAS + 1) * LOG_2;
     vec power, excess;
 
-    INLINE explicit Exponential(vec x) {
-        const Reduced r(clamp(x, -EXPONENT_BIAS * LOG_2, (EXPONENT_BIAS + 1) * LOG_2), LOG_2);
-        power = (vec)((r.whole + EXPONENT_BIAS) << MANTISSA_BITS);
-        excess = r.rest * factorial_series<1, SINGLE ? 7 : 13>(r.rest);
+    // Leaves the rest of x in `excess`, for `finish`.
+    INLINE void begin(vec x, real most = MOST) {
+        const Reduced r(clamp(x, LEAST, most), LOG_2);
+        power = (vec)((r.whole + EXPONENT_BIAS) << MANTISSA_BITS), excess = r.rest;
     }
+
+    INLINE void finish() { excess *= factorial_series<1, SINGLE ? 7 : 13>(excess); }
+
+    INLINE vec value() const { return power * (1 + excess); }
 };
 
 INLINE vec exp(vec x) {
-    const Exponential e(x);
-    return e.power * (1 + e.excess);
+    Exponential e;
+    e.begin(x), e.finish();
+    return e.value();
 }
+
+// Calls use(i, the exponential of exponent(i)). Each operation waits for the one before, and a
+// processor overlaps the turns of three short loops far better than those of a long one.
+template <class Exponent, class Use>
+INLINE void for_exponentials(long count, Exponent exponent, Use use, real most = Exponential::MOST) {
+    constexpr long GROUP = 32;
+    Exponential group[GROUP];
+    for (long first = 0; first < count; first += GROUP) {
+        const long size = count - first < GROUP ? count - first : GROUP;
+        for (long i = 0; i < size; ++i) group[i].begin(exponent(first + i), most);
+        for (long i = 0; i < size; ++i) group[i].finish();
+        for (long i = 0; i < size; ++i) use(first + i, group[i]);
+    }
+}
+
+// Of x, from exp(-x).
+INLINE vec logistic(Exponential e) { return 1 / (1 + e.value()); }
 
 INLINE vec logistic(vec x) { return 1 / (1 + exp(-x)); }
 
-// Through exp(2x) - 1, which keeps small results accurate.
-INLINE vec tanh(vec x) {
-    const Exponential e(2 * clamp(x, -20, 20));
+// Of x, from a finite exp(2x). Taking 1 from that first keeps small results accurate.
+INLINE vec tanh(Exponential e) {
     const vec grown = e.power * e.excess + (e.power - 1);
     return grown / (grown + 2);
 }
