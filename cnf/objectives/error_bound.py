@@ -178,6 +178,8 @@ def bound_from_paths(
     lost_share = float(masses[lost].sum())
     gone = round(lost_share * simulated)
     problem = f"about {gone:,} of {counted(simulated, 'path')} left the flow's support"
+    if _has_normal_base(flow) and flow.transform is None:
+        problem = f"the flow's density is rough, and vanishes on about {counted(gone, 'path')}"
     if lost_share > _MOST_LOST_SHARE:
         return no_bound(span, problem)
     # What the process has not forgotten in the span is error that it has not shown either.
@@ -223,15 +225,20 @@ def _switches(paths: Paths, span: float, most: int) -> Tensor:
 
 def _is_continuous(pde: Problem, flow: CNF) -> bool:
     """Whether D q is known to have no jump, which the score at no point would show."""
-    base = flow.base
-    while isinstance(base, Independent | MixtureSameFamily):
-        base = base.base_dist if isinstance(base, Independent) else base.component_distribution
     return (
-        (base is None or type(base) in (Normal, MultivariateNormal))
+        _has_normal_base(flow)
         and all(type(block) is MLP for block in flow.blocks)
         and (flow.transform is None or isinstance(flow.transform, ColumnTransform))
         and not callable(pde.diffusion)
     )
+
+
+def _has_normal_base(flow: CNF) -> bool:
+    """Whether the base is a normal distribution, or a mixture of them."""
+    base = flow.base
+    while isinstance(base, Independent | MixtureSameFamily):
+        base = base.base_dist if isinstance(base, Independent) else base.component_distribution
+    return base is None or type(base) in (Normal, MultivariateNormal)
 
 
 def _times_at(shares: Tensor, flow: CNF) -> Tensor:

@@ -39,8 +39,6 @@ class GaussNewtonTrainer(Trainer):
     _STATE: ClassVar[tuple[str, ...]] = (
         *("step", "finished", "log", "weights", "damping", "solver_steps", "work"),
     )
-    _OUTLYING: ClassVar[float]
-    """Residuals beyond this many times their typical size lose their pull."""
     weights: Matrices
 
     def __init__(
@@ -59,6 +57,10 @@ class GaussNewtonTrainer(Trainer):
     @abstractmethod
     def _round(self, work_left: float) -> bool:
         """Do the next round, and say whether the training is over."""
+
+    @abstractmethod
+    def _outlying(self, usual: float) -> float:
+        """Return the size beyond which residuals lose their pull, from their typical one."""
 
     @abstractmethod
     def _standing(self) -> tuple[float, str]:
@@ -125,13 +127,13 @@ class GaussNewtonTrainer(Trainer):
         grown = widened(self.weights, widths, self.generator)
         return grown if count_of(grown) <= _MOST_WEIGHTS * self.config.train.effort**0.5 else None
 
-    def least_squares_step(self, residuals: Residuals) -> float:
+    def least_squares_step(self, residuals: Residuals, leaning: Matrices | None = None) -> float:
         """Take one step on the Cauchy loss of some residuals, and return that loss afterwards."""
         field = self.field(self.weights, recording=True)
         errors = residuals(field)
         sizes = errors.detach().norm(dim=1)
         sound = sizes.isfinite()
-        scale = self._OUTLYING * typical(sizes, self.group)
+        scale = self._outlying(typical(sizes, self.group))
         factors = (1 + (sizes / scale).square()).rsqrt().where(sound, 0)[:, None]
 
         def loss(errors: Tensor) -> float:
@@ -142,15 +144,24 @@ class GaussNewtonTrainer(Trainer):
             errors.detach() * factors,
             loss(errors),
             lambda weights: loss(residuals(self.field(weights))),
+            leaning,
         )
         # Less damping than this would fit the batch, and not the problem.
         self.damping = max(self.damping, reached / 300, 1e-12)
         return reached
 
     def damped_step(
-        self, jacobian: Tensor, errors: Tensor, loss: float, loss_at: Callable[[Matrices], float]
+        self,
+        jacobian: Tensor,
+        errors: Tensor,
+        loss: float,
+        loss_at: Callable[[Matrices], float],
+        leaning: Matrices | None = None,
     ) -> float:
-        """Move by -(J'J + damping)^-1 J'r, with the least damping that lowers the loss."""
+        """Move by -(J'J + damping)^-1 J'r, with the least damping that lowers the loss.
+
+        `leaning` is a move of some matrices to make as well, as far as the residuals do not mind.
+        """
         sound = (jacobian.sum((1, 2)) + errors.sum(1)).isfinite()
         if not sound.all():
             jacobian, errors = jacobian[sound], errors[sound]
@@ -158,6 +169,9 @@ class GaussNewtonTrainer(Trainer):
         sums = [_lower_gram(rows), errors.flatten() @ rows, rows.new_full((), len(sound))]
         distributed.all_reduce(self.group, sums)
         gram, gradient = (part.double() / sums[2] for part in sums[:2])
+        if leaning:
+            moves = [leaning.get(name, 0 * w).flatten() for name, w in self.weights.items()]
+            gradient = gradient - self.damping * torch.cat(moves)
         self.step += 1
         for _ in range(_TRIALS):
             root, failed = torch.linalg.cholesky_ex(
@@ -180,7 +194,7 @@ class GaussNewtonTrainer(Trainer):
 
     def losses_of(self, sizes: Tensor) -> list[float]:
         """Return the Cauchy loss of each row of sizes, on that row's own scale."""
-        return [float(cauchy(row.double(), self._OUTLYING * typical(row)).mean()) for row in sizes]
+        return [float(cauchy(row.double(), self._outlying(typical(row))).mean()) for row in sizes]
 
     def mean(self, values: Tensor) -> float:
         """Return the mean over all processes."""

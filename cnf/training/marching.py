@@ -35,6 +35,8 @@ _STEPS_TO_WIDEN = 24  # A wider network pays only if each block can still afford
 _MOST_SOLVER_STEPS = 4
 _LEAST_GROWTH = 0.05  # of the time, in a block
 _TREND = 4  # blocks
+_CLOSE = 0.02  # of the density's width
+_LEANING = 0.05  # of the way, in a step
 _STRAY = 100  # times the typical miss
 
 
@@ -67,7 +69,6 @@ class MarchingTrainer(GaussNewtonTrainer):
         *GaussNewtonTrainer._STATE,
         *("blocks", "t", "span", "z", "score", "importance", "mean_velocity", "scale"),
     )
-    _OUTLYING = 4.0  # Scores that the flow has stretched into noise must not steer the next block.
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -98,6 +99,11 @@ class MarchingTrainer(GaussNewtonTrainer):
         if self.t >= self.t1:
             return []
         return [f"The marching got to t = {self.t:.3g} of {self.t1:g}, and the flow rests there."]
+
+    def _outlying(self, usual: float) -> float:
+        # Scores that the flow has stretched into noise must not steer the next block. But while
+        # the fit is close, the largest misses are those of a tail that is hard to fit.
+        return max(4 * usual, min(30 * usual, _CLOSE))
 
     def _standing(self) -> tuple[float, str]:
         return self.t / self.t1, f"t = {self.t:.3g}, block {len(self.blocks) + 1}"
@@ -156,12 +162,27 @@ class MarchingTrainer(GaussNewtonTrainer):
             if self.damping == math.inf:  # Begin with a damping that suits this block's loss.
                 sizes = residuals(self.field(self.weights)).norm(dim=1)
                 self.damping = max(typical(sizes, self.group) ** 2 / 6, 1e-10)
-            loss, self.work = self.least_squares_step(residuals), self.work + self._cost()
+            loss = self.least_squares_step(residuals, self._leaning(block))
+            self.work += self._cost()
             if loss < aim / 2:
                 return loss
             iterates.append(self.weights)
         self._average_iterates(block, iterates)
         return loss
+
+    @torch.no_grad()
+    def _leaning(self, block: _Block) -> Matrices:
+        """Return a move of the affine part towards the best linear fit of the whole velocity.
+
+        Beyond the cloud, only that part acts. A slope left from an earlier time, which the hidden
+        units cancel inside, would there crush the tails or blow them up.
+        """
+        y = block.y - self._average(block.y.double()).to(block.y)
+        velocity = self.field(self.weights).velocity(0.5, block.y)
+        slope = (velocity * self._shares()[:, None].to(y)).T @ y  # The cloud is white.
+        move = torch.zeros_like(self.weights["affine"])
+        move[:, : len(slope)] = _LEANING * (slope - self.weights["affine"][:, : len(slope)])
+        return {"affine": move}
 
     @torch.no_grad()
     def _average_iterates(self, block: _Block, iterates: list[Matrices]) -> None:

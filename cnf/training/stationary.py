@@ -36,7 +36,6 @@ class StationaryTrainer(GaussNewtonTrainer):
         *GaussNewtonTrainer._STATE,
         *("particles", "memory", "blur", "best", "losses", "_best_step"),
     )
-    _OUTLYING = 16.0
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -60,6 +59,9 @@ class StationaryTrainer(GaussNewtonTrainer):
         identity = torch.eye(self.like.shape[1], dtype=torch.float64, device=self.like.device)
         chart = Chart(0 * identity[0], 0 * identity[0], identity, identity)
         return Fitted([as_mlp(self.best, chart, 0.0, self.start.t1)], 1.0, self._whitening()[0])
+
+    def _outlying(self, usual: float) -> float:
+        return 16.0 * usual
 
     def _standing(self) -> tuple[float, str]:
         phase = "fitting the particles" if self.blur is None else "polishing"

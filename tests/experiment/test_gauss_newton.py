@@ -84,6 +84,15 @@ def test_marching_follows_a_brief_pulse(start):
     assert found.tolist() == pytest.approx(stats.norm(mean).logpdf(x), abs=0.02), notices
 
 
+@pytest.mark.usefixtures("no_figures")
+def test_a_quick_start_leaves_no_pull_that_crushes_the_tails_later():
+    run, _ = quietly(config(model={"dim": 1, "t1": 3}, effort=0.3))
+    x = torch.tensor([[-2.4], [2.4], [-3.0], [3.0]], dtype=torch.float64)
+    ratios = run.log_prob(x) / -((x[:, 0] ** 2 - 1) ** 2)  # That at rest, less a small constant.
+    assert (ratios[:2] < 2).all()
+    assert (ratios[2:] < 1e4).all()  # Far beyond the cloud. A lasting pull gives over 1e6.
+
+
 def test_a_stationary_density_on_a_half_line_is_found_and_drawn():
     model = {"names": ["rate"], "transform": {"positive": "rate"}}
     equation = lambda t, x: 1 - x, lambda t, x: x / 3
