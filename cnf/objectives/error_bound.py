@@ -41,6 +41,7 @@ _GROUPS = 12
 _TRIAL_POINTS = 48
 _MOST_LOST_SHARE = 0.02
 _MOST_EXCESS = 0.1
+_HOPELESS = 0.99  # of the total variation
 # Simulating a path costs far less than its residuals, so they are taken on a few of many.
 _SIMULATED_FOR_EACH, _MOST_SIMULATED_NUMBERS = 16, 2**25
 
@@ -189,7 +190,10 @@ def bound_from_paths(
         return bound._replace(problem=bound.problem or problem)
     if mixing is not None or (bound.problem and not _is_continuous(pde, flow)):
         return bound
-    return _tighter(bound, _girsanov(costs[-1], masses, span))
+    bound = _tighter(bound, _girsanov(costs[-1], masses, span))
+    # A flow that is wrong on nearly every path is far worse in tails that none of them reaches.
+    hopeless = bound.total_variation > _HOPELESS
+    return bound._replace(kl=math.inf, kl_standard_error=0.0) if hopeless else bound
 
 
 def _stratified(

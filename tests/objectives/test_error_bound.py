@@ -76,6 +76,12 @@ def test_an_error_in_the_tail_is_seen_by_too_few_paths_to_reach_it_by_chance():
         assert kl - 2 * bound.kl_standard_error <= bound.kl <= 4 * kl
 
 
+def test_a_flow_that_is_wrong_everywhere_has_no_bound_on_its_kl():
+    bound = RELAXING.error_bound(cnf.CNF(Shift(lambda t: 20.0), 1), 32, generator=seeded())
+    assert bound.kl == math.inf
+    assert bound.total_variation == pytest.approx(1)
+
+
 def test_an_exact_flow_has_no_error():
     bound = RELAXING.error_bound(cnf.CNF(Shift(lambda t: 0.0), 3), 32, generator=seeded())
     assert bound.kl < 1e-10
