@@ -2,7 +2,6 @@
 
 import errno
 import io
-import math
 import os
 import secrets
 import shutil
@@ -10,18 +9,20 @@ import tempfile
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import IO
 
-import charset_normalizer
+import chardet
 from xopen import xopen
 
 from cnf.errors import InputError, notify
 
 LONGEST_LINE = 10**7
 # Code page 1252 is what Windows means by Latin-1, but it leaves five bytes undefined.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
-_CONTROLS = bytes([*range(9), *range(14, 27)])
+_LATIN_1 = ["cp1252", "iso8859-1"]
+_UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_SAMPLED_BLOCKS = 256
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
@@ -86,7 +87,9 @@ def decoded(file: IO[bytes], name: str, encoding: str | None = None) -> Iterator
     try:
         yield text
     except UnicodeError:
-        raise InputError(f"{name} is not valid {encoding}; save it again as UTF-8.") from None
+        raise InputError(
+            f"{name} is not a text file in {encoding}; save it again as UTF-8."
+        ) from None
     finally:
         text.detach()
 
@@ -103,29 +106,24 @@ def bounded_lines(text: IO[str], name: str) -> Iterator[str]:
 
 
 def _detect_encoding(sample: bytes, name: str) -> str:
-    matches = charset_normalizer.from_bytes(
-        sample, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    )
-    if sample.startswith((BOM_UTF8, BOM_UTF16_LE, BOM_UTF16_BE)) and not matches[0].bom:
-        raise InputError(f"{name} does not match its byte-order mark; save it again as UTF-8.")
-    # The library ranks for prose, and files some Latin-1 under UTF-16, so only its list is used.
-    valid = [e for e in _ENCODINGS if any(e in match.could_be_from_charset for match in matches)]
-    best = max(valid, key=lambda encoding: _ascii_fraction(sample.decode(encoding)))
-    if not best.startswith("utf"):
-        if sum(byte in _CONTROLS for byte in sample[:2000]) > len(sample[:2000]) / 50:
-            raise InputError(f"{name} is not a text file; save it as plain text in UTF-8.")
+    encoding = chardet.detect(
+        sample,
+        max_bytes=len(sample) + 1,
+        include_encodings=_UNICODE + _LATIN_1,
+        prefer_superset=False,
+        compat_names=False,
+    )["encoding"]
+    if encoding in _LATIN_1:
+        if sample.startswith((BOM_UTF8, BOM_UTF16_LE, BOM_UTF16_BE)):
+            raise InputError(f"{name} does not match its byte-order mark; save it again as UTF-8.")
         notify(
             f"{name} is not UTF-8 and was read as Latin-1; if names look wrong, save it as UTF-8."
         )
-    return best.replace("_", "-")
-
-
-def _ascii_fraction(text: str) -> float:
-    return len(text.encode("ascii", "ignore").translate(None, _CONTROLS)) / (len(text) or 1)
+    return encoding or "utf-8"
 
 
 def _sample(file: IO[bytes]) -> bytes:
-    """Return a few blocks of a file that are valid in the same encodings as all of it."""
+    """Return the start of a file and its later blocks beyond ASCII, in a bounded memory."""
 
     def block() -> bytes:
         data = bytearray(file.read(2**16))
@@ -133,13 +131,9 @@ def _sample(file: IO[bytes]) -> bytes:
             data += more  # so as not to end inside a character
         return bytes(data)
 
-    def validity(data: bytes) -> tuple[bool, ...]:
-        return tuple(data.decode(e, "ignore").encode(e) == data for e in ("utf-8", "cp1252"))
-
     file.seek(0)
-    first = block()
-    later = {validity(data): data for data in iter(block, b"") if not data.isascii()}
-    return b"".join([first, *later.values()])
+    later = islice(filterfalse(bytes.isascii, iter(block, b"")), _SAMPLED_BLOCKS)
+    return b"".join([block(), *later])
 
 
 @contextmanager
