@@ -263,10 +263,14 @@ class Paths:
         x, t, step, _ = (part[..., :_SURVEYED_PATHS] for part in state)
         drift, diffusion = self._coefficients(t, x)
         variance = _median(_diagonal(diffusion))
-        if (variance < 0).any() and not t.any():
-            raise PathError(
-                "The diffusion is negative where the paths start; noise B gives B B'/2."
-            )
+        if (variance < 0).any():
+            # Paths may overshoot a point where D vanishes, so it must be negative at the start too.
+            at_start = _median(_diagonal(self._coefficients(t, self.origin)[1]))
+            if (torch.maximum(variance, at_start) < 0).any():
+                raise PathError(
+                    f"The diffusion is negative at t = {float(t.median()):.4g}, where most paths "
+                    "are; noise B gives B B'/2."
+                )
         self.reach = torch.maximum(self.reach, _median((x - self.origin).abs()))
         scale = torch.maximum(_spread(x), self.reach / 100)
         h = step.min().to(x.dtype)

@@ -92,12 +92,20 @@ def test_one_path_without_noise_keeps_its_phase():
     [
         (lambda t, x: x**3, 1.0, "runs off to infinity"),
         (lambda t, x: -x.sqrt(), 1.0, "NaN or infinite"),
-        (lambda t, x: -x, lambda t, x: -x, "diffusion is negative"),
+        (lambda t, x: -x, lambda t, x: -x, "diffusion is negative at t = 0,"),
+        (lambda t, x: -x, lambda t, x: (2 - t).expand_as(x), "diffusion is negative at t = 2"),
     ],
 )
 def test_paths_that_fail_name_the_cause(drift, diffusion, cause):
     with pytest.raises(cnf.InputError, match=cause):
         cnf.FokkerPlanck(drift, diffusion).simulate(torch.ones(20, 1), [5.0], generator=seeded())
+
+
+def test_paths_may_end_where_the_diffusion_vanishes():
+    pde = cnf.FokkerPlanck(lambda t, x: -x, lambda t, x: x)
+    (x,) = pde.simulate(torch.ones(4000, 1), [2.0], generator=seeded())
+    # Feller's branching diffusion has died out by t with probability exp(-1 / (exp(t) - 1)).
+    assert float((x < 0.02).float().mean()) == pytest.approx(math.exp(-1 / math.expm1(2)), abs=0.03)
 
 
 @pytest.mark.parametrize(("x", "times"), [(torch.ones(3), [1]), (torch.ones(3, 1), [-1])])
