@@ -57,7 +57,7 @@ def equilibrate(
         watched: How many are taken in any case, for rare crossings to show.
 
     Raises:
-        PathError: If the paths cannot even be started.
+        PathError: If the paths cannot even be started, or collapse in a coordinate.
     """
     paths = Paths(
         process, x, generator, resolution=0.25, frozen_at=t, bounds=bounds, most_steps=1.5 * steps
@@ -73,6 +73,7 @@ def equilibrate(
                 raise
             if paths.steps <= paths.most_steps:
                 return Equilibrium(before, span, False, 1.0, as_clause(error))
+            _require_spread(before)
             return Equilibrium(before, span, False, 1.0, _why_unmixed(reaches))
         now += span
         correlation, settled = _memory(before.flatten(1), after.flatten(1))
@@ -83,8 +84,20 @@ def equilibrate(
         if not settled:
             reaches.append(float((after - x).flatten(1).abs().amax(1).median()))
             if spent or doublings == _MOST_DOUBLINGS:
+                _require_spread(after)
                 return Equilibrium(after, span, False, correlation, _why_unmixed(reaches))
             span, doublings = 2 * span, doublings + 1
+
+
+def _require_spread(particles: Tensor) -> None:
+    x, limits = particles.flatten(1).double(), torch.finfo(particles.dtype)
+    collapsed = x.std(0) <= 8 * limits.eps * x.mean(0).abs() + math.sqrt(limits.tiny)
+    if collapsed.any():
+        raise PathError(
+            f"The particles collapse to one value in coordinate {int(collapsed.nonzero()[0])} "
+            "(counting from 0), so there is no stationary density; check that the noise reaches "
+            "every coordinate."
+        )
 
 
 def _why_unmixed(reaches: list[float]) -> str:

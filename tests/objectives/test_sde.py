@@ -144,3 +144,11 @@ def test_a_process_without_a_stationary_density_does_not_mix(rate):
     found = equilibrate(pde, torch.zeros(1000, 2), 1.0, seeded())
     assert not found.mixed
     assert "spreading" in found.problem or "infinity" in found.problem
+
+
+@pytest.mark.parametrize("rest", [0.0, 1.0])
+def test_a_coordinate_that_no_noise_reaches_is_named(rest):
+    pde = cnf.FokkerPlanck(lambda t, x: rest - x, [0.4, 0.0])
+    start = torch.randn(1000, 2, generator=seeded())
+    with pytest.raises(cnf.InputError, match="collapse to one value in coordinate 1"):
+        equilibrate(pde, start, 1.0, seeded(), steps=1000)
