@@ -235,7 +235,8 @@ def _swap_in(folder: Path, staged: Path) -> None:
 
 
 def _scratch(folder: Path, purpose: str) -> Path:
-    return Path(tempfile.mkdtemp(prefix=f".{purpose}-", dir=folder))
+    # From Python 3.12 on the path is absolute, and so would equal none of a relative folder's.
+    return folder / Path(tempfile.mkdtemp(prefix=f".{purpose}-", dir=folder)).name
 
 
 def _numbered_folders(first: Path) -> list[Path]:

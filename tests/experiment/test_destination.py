@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -105,3 +106,12 @@ def test_a_replacement_that_fails_half_way_restores_the_old_run(monkeypatch, fai
     with pytest.raises(OSError, match="disk trouble"):
         publish("out", "new", overwrite=True)
     assert snapshot() == before
+
+
+def test_a_relative_folder_takes_a_run_where_scratch_paths_are_absolute(tmp_path, monkeypatch):
+    make = tempfile.mkdtemp
+    monkeypatch.setattr(tempfile, "mkdtemp", lambda **options: os.path.abspath(make(**options)))
+    monkeypatch.chdir(tmp_path)
+    folder = publish(Path("run"), "first")
+    assert (folder / "weights.safetensors").read_text() == "first"
+    assert not list(folder.glob(".p*"))
