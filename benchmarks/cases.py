@@ -32,7 +32,11 @@ class Case(NamedTuple):
         products = [a * b for a, b in pairwise((self.dim, *self.hidden, self.dim))]
         between = sum(products[1:-1])
         divergence = {1: self.hidden[0], 2: between}.get(len(self.hidden), self.dim * between)
-        value = 2 * (sum(products) + divergence) * (self.dim + 2) * self.batch * 4 * STEPS
+        evaluation = (sum(products) + divergence) * (self.dim + 2)
+        if len(self.hidden) > 2:  # Jets along the axes of z need no columns of the Jacobian.
+            rows = 1 + 2 * self.dim + self.dim * (self.dim + 1) // 2
+            evaluation = min(evaluation, sum(products) * rows)
+        value = 2 * evaluation * self.batch * 4 * STEPS
         return 3 * value if job == "train" else value
 
 
