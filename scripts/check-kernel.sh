@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Holds the fused kernel against the eager code, built under the address and undefined-behaviour
 # sanitisers, for each width of vector that this machine can run. It needs g++ on Linux, and
-# takes about three minutes a width.
+# takes three to six minutes a width.
 #
 #     [PYTHON=python3] scripts/check-kernel.sh [pytest's arguments]
 set -euo pipefail
