@@ -90,7 +90,7 @@ def main() -> None:
                 command("evaluate", run, table),
                 command("derivatives", run, table, "--out", out, "--overwrite"),
             ]
-            for job in jobs[1:] if index < 2 else ():  # fills the cache of kernels
+            for job in jobs[1:]:  # fills the cache of kernels
                 measure(job)
             cells = [f"{seconds:.1f} s, {peak:.0f} MB" for seconds, peak in map(measure, jobs)]
             size = table.stat().st_size / 1e6
