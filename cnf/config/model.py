@@ -207,10 +207,6 @@ class SlaterBaseConfig(BaseConfig):
             )
         return count, dim
 
-    @property
-    def spins(self) -> list[int]:
-        return [0] * self.up + [1] * self.down
-
 
 class BlocksConfig(NetworkConfig):
     """The keys that define a flow's blocks, in a config and in `run.json` alike."""

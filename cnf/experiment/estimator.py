@@ -15,8 +15,9 @@ from cnf.config.root import Config
 from cnf.errors import InputError, TrainingError, import_extra, notify
 from cnf.experiment.job import prepare
 from cnf.objectives.distributed import SINGLE_PROCESS
-from cnf.runs.builder import SavedFlow, rebuilt
+from cnf.runs.reader import rebuilt
 from cnf.runs.run import Run
+from cnf.runs.saved_flow import SavedFlow
 from cnf.training.schedule import Budget
 
 try:

@@ -16,9 +16,11 @@ from cnf.experiment.auto_compile import compiling_pays
 from cnf.flow.backends import builds_quickly
 from cnf.flow.model import CNF
 from cnf.objectives.distributed import ProcessGroup
-from cnf.runs.builder import SavedFlow, converged_solver, initial_flow, own_field
+from cnf.runs.builder import initial_flow
 from cnf.runs.checkpoints import State
+from cnf.runs.reader import own_field
 from cnf.runs.run import Run
+from cnf.runs.saved_flow import SavedFlow, converged_solver
 from cnf.tasks import task_class
 from cnf.tasks.base import Task
 from cnf.training.base import Trainer

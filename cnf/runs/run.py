@@ -25,8 +25,9 @@ from cnf.errors import InputError, notify, option, quoted
 from cnf.flow.model import CNF
 from cnf.flow.results import Derivatives
 from cnf.runs import format as layout
-from cnf.runs.builder import SavedFlow, read_flow
 from cnf.runs.evaluation import TableEvaluator, summarise
+from cnf.runs.reader import read_flow
+from cnf.runs.saved_flow import SavedFlow
 from cnf.runs.summary import describe_run, held_out_result, is_well_formed
 
 Record = TypeVar("Record")

@@ -19,8 +19,8 @@ from cnf.flow.transforms import ColumnTransform
 from cnf.objectives.base import Objective
 from cnf.objectives.distributed import ProcessGroup
 from cnf.plots.overview import Shown
-from cnf.runs.builder import SavedFlow
 from cnf.runs.run import Run
+from cnf.runs.saved_flow import SavedFlow
 from cnf.runs.shapes import Flattened, shaped_transform
 from cnf.training.base import Trainer
 from cnf.training.schedule import Budget
@@ -129,16 +129,18 @@ class Task(ABC):
         if not velocity.isfinite().all():
             raise InputError("model.field gives a velocity that is NaN or infinite; correct it.")
 
-    def try_out_objective(self, flow: CNF, generator: torch.Generator) -> Tensor:
+    def try_out_objective(
+        self, objective: Objective, flow: CNF, generator: torch.Generator
+    ) -> Tensor:
         """Return a loss like training's, having checked its gradient. No batch is used up."""
-        own, state = self.config.model.field.kind == "own", self.objective.state_dict()
+        own, state = self.config.model.field.kind == "own", objective.state_dict()
         with blaming("The objective could not be computed" + " with model.field" * own):
-            if self.objective.warm_up:
-                self.objective.loss(flow, generator, 0.0)
-            loss = self.objective.loss(flow, generator, 1.0)
+            if objective.warm_up:
+                objective.loss(flow, generator, 0.0)
+            loss = objective.loss(flow, generator, 1.0)
             weights = [weight for weight in flow.parameters() if weight.requires_grad]
             gradients = torch.autograd.grad(loss, weights, allow_unused=True)
-        self.objective.load_state_dict(state)
+        objective.load_state_dict(state)
         if not all(value.isfinite().all() for value in (loss, *gradients) if value is not None):
             what = (
                 "objective.loss or its"

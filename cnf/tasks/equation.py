@@ -14,6 +14,7 @@ from cnf.calculus.diagnostics import DerivativeError
 from cnf.calculus.user_functions import guarded, tolerating
 from cnf.config.functions import FunctionConfig
 from cnf.config.limits import require_room_to_train
+from cnf.config.particles import PairsConfig
 from cnf.config.references import blaming
 from cnf.config.root import Config, resolve
 from cnf.data.columns import Columns, ModelledColumn
@@ -25,9 +26,9 @@ from cnf.objectives.base import Equation, EquationObjective
 from cnf.plots import overview
 from cnf.plots import particles as particle_plots
 from cnf.problems.densities import Estimate
-from cnf.runs.builder import SavedFlow
 from cnf.runs.format import Architecture
 from cnf.runs.run import Run, saved_flow
+from cnf.runs.saved_flow import SavedFlow
 from cnf.tasks.base import Task, bounding_transform
 from cnf.tasks.fine_tuning import read_start
 from cnf.tasks.particles import pair_defaults, species_of
@@ -36,7 +37,7 @@ from solvers import SolverError
 
 _Equation = TypeVar("_Equation", bound=Equation)
 
-_TRIAL_POINTS = 67  # Unlike any dimension of interest, so that swapped axes show.
+TRIAL_POINTS = 67  # Unlike any dimension of interest, so that swapped axes show.
 
 
 class TrialCall(NamedTuple):
@@ -75,7 +76,7 @@ class EquationTask(Task, Generic[_Equation]):
             raise
         except (TypeError, ValueError) as error:
             raise InputError(f"In the config's objective section: {error}") from None
-        self.batch_size = size = max(config.train.batch_size or _TRIAL_POINTS, 2)
+        self.batch_size = size = max(config.train.batch_size or TRIAL_POINTS, 2)
         self.objective = EquationObjective(self.equation, size, config.seed, self.annealing)
 
     @classmethod
@@ -94,7 +95,7 @@ class EquationTask(Task, Generic[_Equation]):
             "patience": None,
         }
         transform = {"kind": "standardize"}
-        pairs = config.model.field.kind == "pairs"
+        pairs = isinstance(config.model.field, PairsConfig)
         if pairs:
             model |= pair_defaults(laplacians=config.objective.kind != "reverse_kl")
         if cls.natural and (config.train.optimizer or (pairs and "natural")) == "natural":
@@ -126,9 +127,14 @@ class EquationTask(Task, Generic[_Equation]):
         return f"Raise train.steps, or {self.enlarging}."
 
     @property
+    def of_particles(self) -> bool:
+        """Whether the field is one of pairs, whose keys are measured from the equation."""
+        return isinstance(self.config.model.field, PairsConfig)
+
+    @property
     def enlarging(self) -> str:
         """The advice on how to give the field more freedom."""
-        if self.config.model.field.kind != "pairs":
+        if not self.of_particles:
             return "widen model.hidden"
         return (
             "raise model.field.channels or model.field.basis (or add model.field.centres, if the "
@@ -142,22 +148,20 @@ class EquationTask(Task, Generic[_Equation]):
         self.attach_transform(flow)
         like = next(flow.parameters())
         generator = torch.Generator(like.device).manual_seed(self.config.seed)
-        n = _TRIAL_POINTS + (flow.event_shape == (_TRIAL_POINTS,))
+        n = TRIAL_POINTS + (flow.event_shape == (TRIAL_POINTS,))
         with blaming("model.base could not be sampled"):
             x = flow.sample(n, t=0.0, generator=generator)
         t = like.new_empty(n, 1).uniform_(0, flow.t1, generator=generator)
         for call in self.trial_calls(t, x):
             _notice_mixing(call, _checked_result(call, x))
             _notice_seams(call, self.columns, flow.space)
-        whole = self.objective
-        if self.config.model.field.kind == "pairs":  # Uncompiled, a batch of many takes long.
-            self.objective = EquationObjective(self.equation, 4, self.config.seed)
-        self.try_out_objective(flow, generator)
-        self.objective = whole
+        # Uncompiled, a whole batch of particles takes long.
+        few = EquationObjective(self.equation, 4, self.config.seed)
+        self.try_out_objective(few if self.of_particles else self.objective, flow, generator)
 
     def try_out_shapes(self, x: Tensor) -> None:
         """Name what is wrong with the functions' results, before a flow is sized by them."""
-        x = x[:_TRIAL_POINTS].to(self.config.device, getattr(torch, self.dtype))
+        x = x[:TRIAL_POINTS].to(self.config.device, getattr(torch, self.dtype))
         for call in self.trial_calls(x.new_zeros(len(x), 1), x):
             _checked_result(call, x)
 

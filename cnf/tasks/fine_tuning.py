@@ -9,8 +9,9 @@ from cnf.config.model import SlaterBaseConfig, SpaceConfig
 from cnf.config.particles import PairsConfig
 from cnf.config.root import Config
 from cnf.errors import InputError, notify, quoted
-from cnf.runs.builder import SavedFlow, first_base, own_field, read_weights
 from cnf.runs.format import OwnBase, SlaterBase
+from cnf.runs.reader import first_base, own_field, read_weights
+from cnf.runs.saved_flow import SavedFlow
 
 
 def read_start(config: Config) -> tuple[Config, SavedFlow | None]:

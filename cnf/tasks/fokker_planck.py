@@ -26,8 +26,8 @@ from cnf.plots import overview
 from cnf.problems.catalog import DoubleWell, OrnsteinUhlenbeck
 from cnf.problems.densities import Estimate, kl_divergence
 from cnf.runs import format as layout
-from cnf.runs.builder import converged_solver
 from cnf.runs.run import Run, saved_arrays
+from cnf.runs.saved_flow import converged_solver
 from cnf.tasks import convergence
 from cnf.tasks.equation import EquationTask, TrialCall, with_error
 from cnf.training.base import Trainer

@@ -42,31 +42,30 @@ class GroundStateTask(EquationTask[Schrodinger]):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self._trained_samples, self._most_spread = 0, _MOST_SPREAD
-        model = self.config.model
-        if self.transform.bounded and model.field.kind == "pairs":
+        self._most_spread = _MOST_SPREAD_OF_PAIRS if self.of_particles else _MOST_SPREAD
+        if not self.of_particles:
+            return
+        if self.transform.bounded:
             raise InputError(
                 "Particles have their ground state in open space; remove the bounds of "
                 "model.transform, and confine them by objective.potential."
             )
-        if model.field.kind == "pairs":
-            self.first_solver_steps, self._most_spread = (
-                _FIRST_STEPS_OF_PAIRS,
-                _MOST_SPREAD_OF_PAIRS,
-            )
-            self.config = self._for_particles(self.config)
+        self.first_solver_steps = _FIRST_STEPS_OF_PAIRS
+        self.config = self._for_particles(self.config)
 
     def _for_particles(self, config: Config) -> Config:
         """Fill in the keys of the field and of the base that follow from the Hamiltonian."""
         atom, base, event = self.equation, config.model.base, particles.shape_of(config)
         slater = base if isinstance(base, SlaterBaseConfig) else None
+        free = Slater(slater.up, slater.down, slater.shape(event)[1]) if slater else None
         potential, masses = self.on_host(atom._potential), atom.masses.cpu()
-        z = _unit_trap_samples(slater, event, config.seed)
+        z = _unit_trap_samples(free, event, config.seed)
         self.try_out_shapes(z)
-        traits = [*map(tuple, masses.tolist())], slater.spins if slater else [0] * event[0]
+        traits = [*map(tuple, masses.tolist())], free.spins if free else [0] * event[0]
         config = particles.with_species(config, atom.potential, self.start, *traits)
         field = particles.pairs_of(config)
         links = field.links(event)
+
         # The trap's length comes from the rounded spread, so that the saved config gives the same.
         given, unit = slater and slater.scale, particles.spread_of(z)
         spread = field.scale or particles.rounded(
@@ -74,23 +73,18 @@ class GroundStateTask(EquationTask[Schrodinger]):
         )
         scale = given or particles.rounded(spread / unit)
         x = scale * z
-        particles.check_energy("objective.potential", potential, x[:_EXCHANGED_SAMPLES], links)
+        for check in particles.check_exchanges, particles.check_confinement:
+            check("objective.potential", potential, x[:_EXCHANGED_SAMPLES], links)
         atom._kinetic_scale = kinetic = particles.kinetic_energy(z, masses) / scale**2
         error = particles.rounded(_SMALL_ERROR * kinetic)
         config = config.with_defaults({"objective": {"standard_error": error}})
+
         strengths = particles.coulomb_strengths(potential, x, links, scale)
         attraction = particles.attraction_of_nuclei(x, links, strengths)
         if atomic := attraction > kinetic:  # In an atom it is at least twice as much.
             self._most_spread = _MOST_SPREAD_OF_ATOMS
         if slater:
-            if slater.atomic is None and attraction and max(slater.up, slater.down) > 1:
-                notify(
-                    f"Orbitals are filled in the order of {'an atom' if atomic else 'a trap'}. If "
-                    "both a trap and nuclei matter, try the other as well, by model.base.atomic."
-                )
-            base = slater.replace(
-                scale=scale, atomic=atomic if slater.atomic is None else slater.atomic
-            )
+            base = _with_orbitals(slater, scale, atomic=atomic, nuclei=bool(attraction))
             config = config.replace(model=config.model.replace(base=base))
         fermions = bool(slater) if field.fermions is None else field.fermions
         slopes = kato_slopes(links, strengths, masses[:, 0].tolist(), fermions)
@@ -112,7 +106,7 @@ class GroundStateTask(EquationTask[Schrodinger]):
     def _broken_exchange(self, flow: CNF) -> str | None:
         """Say so if the potential or the flow tells apart fermions of one spin."""
         # The task has tried the potential on a field of pairs, whose species the equation checks.
-        known = self.config.model.field.kind == "pairs" and isinstance(flow.base, Slater)
+        known = self.of_particles and isinstance(flow.base, Slater)
         if (slater := slater_under(flow.base)) is None or (known and flow.transform is None):
             return None
         x = flow.sample(_EXCHANGED_SAMPLES, generator=self.fresh_generator(flow))
@@ -197,14 +191,23 @@ class GroundStateTask(EquationTask[Schrodinger]):
         return overview.wave_function(flow, run.columns)
 
 
-def _unit_trap_samples(
-    slater: SlaterBaseConfig | None, event: tuple[int, ...], seed: int
-) -> Tensor:
+def _with_orbitals(
+    slater: SlaterBaseConfig, scale: float, *, atomic: bool, nuclei: bool
+) -> SlaterBaseConfig:
+    """Give the base a trap's length and, unless it has one, an order of its orbitals."""
+    if slater.atomic is None and nuclei and max(slater.up, slater.down) > 1:
+        notify(
+            f"Orbitals are filled in the order of {'an atom' if atomic else 'a trap'}. If "
+            "both a trap and nuclei matter, try the other as well, by model.base.atomic."
+        )
+    return slater.replace(scale=scale, atomic=atomic if slater.atomic is None else slater.atomic)
+
+
+def _unit_trap_samples(fermions: Slater | None, event: tuple[int, ...], seed: int) -> Tensor:
     """Return samples of the free particles' ground state, in float64 on the CPU."""
     generator, like = torch.Generator().manual_seed(seed), torch.empty((), dtype=torch.float64)
-    if slater:
-        free = Slater(slater.up, slater.down, slater.shape(event)[1])
-        return free.draw((_TRIAL_SAMPLES,), like, generator)
+    if fermions:
+        return fermions.draw((_TRIAL_SAMPLES,), like, generator)
     shape = _TRIAL_SAMPLES, *event
     return like.new_empty(shape).normal_(0, 0.5**0.5, generator=generator)
 

@@ -19,6 +19,7 @@ from cnf.config.references import blaming, imported
 from cnf.config.root import Config, Defaults
 from cnf.errors import InputError, listing, notify, quoted
 from cnf.flow.model import CNF
+from cnf.objectives.base import Objective
 from cnf.objectives.own import OwnLoss, OwnRowLoss
 from cnf.problems.densities import Estimate
 from cnf.runs import format as layout
@@ -68,10 +69,13 @@ class _OwnLossTask(Task):
                     if np.shape(learnt.get(name)) == weight.shape and name in learnt:
                         weight.copy_(weight.new_tensor(learnt[name]))
 
-    def try_out_objective(self, flow: CNF, generator: torch.Generator) -> Tensor:
+    def try_out_objective(
+        self, objective: Objective, flow: CNF, generator: torch.Generator
+    ) -> Tensor:
         # A leaf that two calls share was not made by the loss for derivatives of its own.
-        first = set(graph_leaves(super().try_out_objective(flow, generator)))
-        lasting = first & set(graph_leaves(loss := super().try_out_objective(flow, generator)))
+        first = set(graph_leaves(super().try_out_objective(objective, flow, generator)))
+        loss = super().try_out_objective(objective, flow, generator)
+        lasting = first & set(graph_leaves(loss))
         if first.isdisjoint(flow.parameters()):
             raise InputError(
                 "objective.loss has no gradient in the flow's weights; compute it from the flow "
@@ -116,7 +120,9 @@ class OwnTableTask(_OwnLossTask, TableTask):
         self.try_out_field(flow, self.objective.training.context if self.columns.context else None)
         self.attach_transform(flow)
         self.attach_loss(flow)
-        self.try_out_objective(flow, torch.Generator(self.config.device).manual_seed(0))
+        self.try_out_objective(
+            self.objective, flow, torch.Generator(self.config.device).manual_seed(0)
+        )
         if self.columns.weights is not None and self.objective.ignores_weights(flow):
             notify(
                 f"objective.loss does not use batch.weights, so {self.columns.weights.key} has no "

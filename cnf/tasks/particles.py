@@ -15,8 +15,8 @@ from cnf.config.root import Config, Defaults
 from cnf.errors import InputError, notify
 from cnf.fields.links import Link, Links
 from cnf.problems.particles import Boltzmann, ParticleEnergy
-from cnf.runs.builder import SavedFlow
 from cnf.runs.format import Manifest, SlaterBase
+from cnf.runs.saved_flow import SavedFlow
 
 Function = Callable[[Tensor], Tensor]
 """One number for each of some points, which it takes and gives in float64 on the CPU."""
@@ -115,13 +115,17 @@ def broken_exchange(function: Function, x: Tensor, labels: Sequence[object]) -> 
     return None
 
 
-def check_energy(key: str, function: Function, x: Tensor, links: Links) -> None:
-    """Refuse a function that tells apart particles which the field cannot, or that holds none."""
+def check_exchanges(key: str, function: Function, x: Tensor, links: Links) -> None:
+    """Refuse a function that tells apart particles which the field cannot."""
     if pair := broken_exchange(function, x, links.species):
         raise InputError(
             f"{key} changes when {pair} are exchanged, which the field takes for alike; give "
             "them different labels in model.field.species."
         )
+
+
+def check_confinement(key: str, function: Function, x: Tensor, links: Links) -> None:
+    """Refuse a function that does not hold particles in open space, and notice far centres."""
     values, moved = function(x), function(x + 4 * spread_of(x))
     change, size = (moved - values).abs().median(), (values - values.median()).abs().median()
     if change < 1e-5 * size:

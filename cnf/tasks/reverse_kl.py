@@ -19,9 +19,9 @@ from cnf.problems.catalog import GaussianMixture, built_in
 from cnf.problems.densities import Estimate
 from cnf.runs.builder import initial_flow
 from cnf.tasks import particles
-from cnf.tasks.equation import EquationTask, TrialCall, finite, with_error
+from cnf.tasks.equation import TRIAL_POINTS, EquationTask, TrialCall, finite, with_error
 
-_TRIAL_SAMPLES, _SIZING_SAMPLES = 67, 2048
+_SIZING_SAMPLES = 2048
 _FIRST_STEPS_OF_PAIRS = 12  # On fewer, the natural gradient soon learns the solver's error.
 _MOST_UNSEEN = 0.02  # Less than this much mass only widens the error bar.
 _LEAST_EFFECTIVE_SHARE = 0.5  # a chi-squared divergence of 1 between the target and the flow
@@ -34,7 +34,7 @@ class ReverseKLTask(EquationTask[ReverseKL]):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        if self.config.model.field.kind == "pairs":
+        if self.of_particles:
             self.config = self._for_particles(self.config)
             self.first_solver_steps = _FIRST_STEPS_OF_PAIRS
 
@@ -44,15 +44,19 @@ class ReverseKLTask(EquationTask[ReverseKL]):
         saved = initial_flow(config, self.columns, self.transform, self.dtype, self.start)
         flow = saved.flow(fused=True)
         self.start_at_rest(flow)
-        x = flow.sample(_TRIAL_SAMPLES, generator=self.fresh_generator(flow))
+        x = flow.sample(TRIAL_POINTS, generator=self.fresh_generator(flow))
         self.try_out_shapes(x)
         links, target = particles.pairs_of(config).links(x.shape[1:]), self.equation._log_target
-        particles.check_energy("objective.target", self.on_host(target), x.cpu().double(), links)
+        trial = "objective.target", self.on_host(target), x.cpu().double(), links
+        particles.check_exchanges(*trial)
+        if not self.transform.bounded:
+            particles.check_confinement(*trial)
+        if self.start:
+            return config
         if found := self._annealed(flow, most=_SIZING_SAMPLES):
             x = found[0]
         y = x if flow.transform is None else flow.transform.inv(x)
-        spread = particles.rounded(particles.spread_of(y))
-        return config if self.start else particles.sized(config, spread)
+        return particles.sized(config, particles.rounded(particles.spread_of(y)))
 
     def prepare(self, flow: CNF) -> None:
         super().prepare(flow)

@@ -26,8 +26,8 @@ from cnf.objectives.likelihood import Likelihood
 from cnf.objectives.minibatches import RowObjective, Rows
 from cnf.plots import contexts, overview
 from cnf.runs import format as layout
-from cnf.runs.builder import read_base_run
 from cnf.runs.evaluation import TableEvaluator
+from cnf.runs.reader import read_base_run
 from cnf.runs.run import Run, evaluator_of, saved_arrays, saved_flow
 from cnf.tasks.base import Task, bounding_transform
 from cnf.tasks.baselines import Baselines
@@ -178,7 +178,9 @@ class TableTask(Task):
                     "data.context; write forward(t, z, context)."
                 )
             self.try_out_field(flow, self.objective.training.context)
-            self.try_out_objective(flow, torch.Generator(self.config.device).manual_seed(0))
+            self.try_out_objective(
+                self.objective, flow, torch.Generator(self.config.device).manual_seed(0)
+            )
 
     def ignores_context(self, flow: CNF) -> bool:
         """Whether there is a context, and the user's own field has no argument for it."""

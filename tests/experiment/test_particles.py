@@ -219,11 +219,23 @@ def test_fermions_stay_fermions_under_an_earlier_run():
         cnf.train(ground_state(TRAP, (2, 1), None, model=model))
 
 
-def test_a_free_cluster_has_no_boltzmann_density():
+def cluster(**model):
     energy = {"kind": "particles", "pair": {"kind": "polynomial", "quadratic": 1}}
     objective = {"kind": "reverse_kl", "target": {"kind": "boltzmann", "energy": energy}}
+    return {"model": {"shape": [2, 1], "field": "pairs"} | model, "objective": objective}
+
+
+def test_a_free_cluster_has_no_boltzmann_density():
     with pytest.raises(InputError, match="`tether`"):
-        cnf.train({"model": {"shape": [2, 2], "field": "pairs"}, "objective": objective})
+        cnf.train(cluster())
+
+
+def test_bounds_alone_confine_a_cluster():
+    config = cluster(transform={"bounded": {"x1": [-1, 1], "x2": [-1, 1]}})
+    train = {"steps": 30, "batch_size": 64, "evaluation_samples": 2048, "figures": False}
+    found = cnf.train(config | {"train": train}).metrics["solution"]
+    exact = 2 * math.sqrt(math.pi) * math.erf(2) + math.exp(-4) - 1
+    assert abs(found["log_z"] - math.log(exact)) < 0.03
 
 
 @pytest.mark.parametrize(("omega", "charge", "atomic"), [(1, 0.01, False), (0, 2, True)])
