@@ -20,7 +20,7 @@ import pandas as pd
 from scipy import stats
 
 import cnf
-from benchmarks.tables import print_table
+from benchmarks.report import print_table
 from cnf.config.loading import load_config
 from cnf.experiment.train import run_training
 from cnf.runs.run import saved_arrays
@@ -100,8 +100,8 @@ def main() -> None:
     warnings.simplefilter("ignore", cnf.Notice)
     problems = {"rna": lambda: rna(given.path), "chain": chain, "wind": wind}
     rows = [[name, *measure(problems[name](), given.set)] for name in given.tables]
-    header = ["Table", "Validation", "Test", "Gaussian", "Mixture", "Truth", "Steps"]
-    print_table([*header, "Time", "CPU time"], rows)
+    header = "Table | Validation | Test | Gaussian | Mixture | Truth | Steps | Time | CPU time"
+    print_table(header, rows)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,10 @@ from torch import Tensor, nn
 
 import cnf
 from benchmarks import networks
-from benchmarks.baseline import HEADER, compare, nested_laplacian, nested_log_prob
+from benchmarks.baseline import nested_laplacian, nested_log_prob
+from benchmarks.race import JOBS, as_job
+from benchmarks.report import print_row, print_table
+from benchmarks.timing import best_times, require_agreement
 
 STEPS = 2
 
@@ -47,14 +50,25 @@ def contenders(case: str) -> tuple[nn.Module, Callable[[], Tensor], Callable[[],
     )
 
 
+def compare(case: str) -> None:
+    """Print rows for the toolkit's Laplacians and nested autograd's, if they agree."""
+    module, *laplacians = contenders(case)
+    for job in JOBS:
+        calls = [as_job(each, module, job) for each in laplacians]
+        found, expected = (call().numpy() for call in calls)
+        require_agreement(found, expected, f"{case}, {job}")
+        ours, theirs = best_times(*calls)
+        print_row(case, job, f"{ours * 1e3:,.0f}", f"{theirs * 1e3:,.0f}", f"{theirs / ours:.1f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", default=",".join(["function", *FIELDS]))
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "Jets")
-    print(HEADER)
+    print_table("Case | Job | Toolkit, ms | Nested autograd, ms | Speed-up")
     for case in options.cases.split(","):
-        compare(case, *contenders(case))
+        compare(case)
 
 
 if __name__ == "__main__":

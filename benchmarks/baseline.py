@@ -1,15 +1,11 @@
-"""What a user would write without the toolkit, and a fair way to time it beside the toolkit."""
+"""What a user would write without the toolkit: nested autograd through torchdiffeq."""
 
 import math
-import time
 from collections.abc import Callable
-from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torchdiffeq import odeint
-
-HEADER = "| Case | Job | Toolkit, ms | Nested autograd, ms | Speed-up |\n" + "| --- " * 5 + "|"
 
 
 def diagonal(y: Tensor, x: Tensor, *, create_graph: bool) -> Tensor:
@@ -39,35 +35,3 @@ def nested_log_prob(field: Callable[[Tensor, Tensor], Tensor], x: Tensor, steps:
     times = torch.linspace(1, 0, steps + 1, device=x.device)
     z, change = odeint(dynamics, (x, x.new_zeros(len(x))), times, method="rk4")
     return change[-1] - (z[-1].square() + math.log(2 * math.pi)).flatten(1).sum(1) / 2
-
-
-def best_times(*jobs: Callable[[], object]) -> list[float]:
-    """The jobs take turns, so that a busy spell on the machine slows them alike."""
-    rounds: list[list[float]] = []
-    while len(rounds) < 3 or sum(map(sum, rounds)) < 2:
-        rounds.append([])
-        for job in jobs:
-            start = time.perf_counter()
-            job()
-            rounds[-1].append(time.perf_counter() - start)
-    return [min(times) for times in zip(*rounds, strict=True)]
-
-
-def compare(case: str, module: nn.Module, *contenders: Callable[[], Tensor]) -> None:
-    """Print rows for the toolkit's Laplacians and nested autograd's, if they agree."""
-
-    def value(laplacians: Callable[[], Tensor]) -> Tensor:
-        with torch.no_grad():
-            return laplacians()
-
-    def train(laplacians: Callable[[], Tensor]) -> Tensor:
-        loss = laplacians().square().mean()
-        return torch.autograd.grad(loss, list(module.parameters()), allow_unused=True)[0]
-
-    for job in (value, train):
-        found, expected = map(job, contenders)
-        if not (found - expected).norm() <= 2e-3 * expected.norm():
-            raise SystemExit(f"The toolkit and nested autograd disagree on {case}, {job.__name__}.")
-        ours, theirs = best_times(*(partial(job, each) for each in contenders))
-        times = f"{ours * 1e3:.0f} | {theirs * 1e3:.0f} | {theirs / ours:.1f}"
-        print(f"| {case} | {job.__name__} | {times} |", flush=True)

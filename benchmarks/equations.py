@@ -20,6 +20,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from benchmarks.report import print_row, print_table
+from benchmarks.timing import caches_in
+
 CONFIGS = Path(__file__).parents[1] / "configs"
 MOST_SECONDS = 180
 
@@ -54,7 +57,7 @@ JUDGES: dict[str, Judge] = {
 def timed_training(config: Path, overrides: list[str], out: Path, jobs: int) -> float:
     """Run the whole `cnf train` command as one of `jobs`, and return its seconds."""
     with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "CNF_CACHE_DIR": cache}
+        environment = os.environ | caches_in(cache)
         if jobs > 1:
             environment |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         command = [sys.executable, "-m", "cnf", "train", str(config), *overrides]
@@ -76,9 +79,7 @@ def run(jobs: int, case: tuple[str, str]) -> bool:
         found = json.loads((out / "metrics.json").read_text())["solution"]
     result, met = JUDGES[name](found)
     met = met and seconds <= MOST_SECONDS
-    print(
-        f"| {name} | {seed} | {seconds:.0f} | {result} | {'met' if met else 'missed'} |", flush=True
-    )
+    print_row(name, seed, f"{seconds:.0f}", result, "met" if met else "missed")
     return met
 
 
@@ -91,7 +92,7 @@ def main() -> None:
     cases = [
         (name, seed) for seed, name in product(options.seeds.split(","), options.configs.split(","))
     ]
-    print("| Config | Seed | Seconds | Result | Target |\n" + "| --- " * 5 + "|", flush=True)
+    print_table("Config | Seed | Seconds | Result | Target")
     with ThreadPoolExecutor(options.jobs) as pool:
         if not all(list(pool.map(partial(run, options.jobs), cases))):
             raise SystemExit("Some targets were missed.")

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 import cnf
-from benchmarks.baseline import best_times
+from benchmarks.report import print_row, print_table
+from benchmarks.timing import best_times
 from cnf.flow.model import Trace
 
 DIM, BATCH, REPEATS = 32, 128, 40
@@ -38,7 +39,7 @@ def step(flow: cnf.CNF, trace: Trace, x: Tensor) -> Tensor:
 
 
 def main() -> None:
-    print("| Hidden | Trace | ms | Variance of log p | Variance x ms |\n" + "| --- " * 5 + "|")
+    print_table("Hidden | Trace | ms | Variance of log p | Variance x ms")
     for hidden in NETWORKS:
         torch.manual_seed(0)
         data = (torch.randn(8192, 4) @ torch.randn(4, DIM)).tanh() + 0.2 * torch.randn(8192, DIM)
@@ -53,8 +54,8 @@ def main() -> None:
         for (name, trace), seconds in zip(TRACES.items(), times, strict=True):
             with torch.no_grad():
                 variance = torch.stack([step(flow, trace, x) for _ in range(REPEATS)]).var(0).mean()
-            figures = f"{seconds * 1e3:.1f} | {variance:.2f} | {variance * seconds * 1e3:.0f}"
-            print(f"| {hidden} | `{name}` | {figures} |", flush=True)
+            figures = f"{seconds * 1e3:.1f}", f"{variance:.2f}", f"{variance * seconds * 1e3:.0f}"
+            print_row(hidden, f"`{name}`", *figures)
 
 
 if __name__ == "__main__":

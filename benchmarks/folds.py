@@ -16,6 +16,7 @@ import numpy as np
 from scipy.stats import multivariate_normal, sem
 
 from benchmarks import tables
+from benchmarks.report import print_table
 
 # The Gaussian, RNADE (Uria et al., 2016) and an ensemble of deep RNADEs (Uria et al., 2014).
 PUBLISHED = {
@@ -80,7 +81,7 @@ def main() -> None:
             print(f"{case.title}, fold {fold}: {score.flow:.2f}, {score.seconds:.0f} s", flush=True)
     header = ["Table", "Defaults", "Slowest fold", "Gaussian"]
     header += ["Published Gaussian", "RNADE", "Ensemble of deep RNADEs"]
-    tables.print_table(header, [summary(case, scores[case]) for case in cases])
+    print_table(" | ".join(header), [summary(case, scores[case]) for case in cases])
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from triton.backends.compiler import GPUTarget
 
 import cnf
 from benchmarks.cases import CASES
-from benchmarks.timing import markdown
+from benchmarks.report import markdown
 from cnf.flow import backends
 from cnf.flow.backends.gpu_kernel import GpuKernel, launch
 

@@ -20,8 +20,9 @@ import torch
 
 from benchmarks import race
 from benchmarks.cases import CASES
+from benchmarks.report import markdown
 from benchmarks.speed import PAGE, with_part
-from benchmarks.timing import Timing, markdown, require_agreement
+from benchmarks.timing import Timing, require_agreement
 
 # Two hidden layers first: the Triton kernel is made for those.
 ROWS = [(case, job) for case in ("medium", "wide", "small", "deep") for job in race.JOBS]

@@ -15,6 +15,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.report import print_row, print_table
+
 NAMES = ["a", "b", "c"]
 CONFIG = """
 data: {{path: 5000.{format}, drop: [id]}}
@@ -79,9 +81,7 @@ def main() -> None:
         config.write_text(CONFIG.format(format=options.format))
         measure(own("write", folder / f"5000.{options.format}", 5000))
         measure(command("train", config, "--out", run))
-        print(
-            "| Rows | File | Reading | `cnf evaluate` | `cnf derivatives` |\n" + "| --- " * 5 + "|"
-        )
+        print_table("Rows | File | Reading | `cnf evaluate` | `cnf derivatives`")
         for index, rows in enumerate([START_UP_ROWS, *map(int, options.rows.split(","))]):
             table = folder / f"table-{index}.{options.format}"
             measure(own("write", table, rows))
@@ -94,7 +94,7 @@ def main() -> None:
                 measure(job)
             cells = [f"{seconds:.1f} s, {peak:.0f} MB" for seconds, peak in map(measure, jobs)]
             size = table.stat().st_size / 1e6
-            print(f"| {rows:,} | {size:.0f} MB | {' | '.join(cells)} |", flush=True)
+            print_row(f"{rows:,}", f"{size:.0f} MB", *cells)
 
 
 if __name__ == "__main__":

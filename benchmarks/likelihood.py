@@ -19,6 +19,7 @@ from matplotlib.figure import Figure
 
 import cnf
 from benchmarks import peers, tables
+from benchmarks.report import print_table
 
 OURS = "cnf-toolkit"
 MARKS, BUDGETS = (3.0, 6.0, 12.0, 30.0, 60.0, 120.0), (1.5, 3.0, 6.0, 11.0, None)
@@ -121,7 +122,7 @@ def main() -> None:
             points = ", ".join(f"{score:.2f} at {seconds:.1f} s" for seconds, score in curve)
             print(f"{tables.TABLES[name].title}, {method}: {points}", flush=True)
     header = ["Table", "Defaults", *(f"{method}, {marks[-1]:.0f} s" for method in methods[1:])]
-    tables.print_table(header, [summary(name, curves) for name, curves in results.items()])
+    print_table(" | ".join(header), [summary(name, curves) for name, curves in results.items()])
     save(results, given.out)
     print(f"\nThe curves are in {given.out / 'likelihood.csv'} and {given.out / 'likelihood.png'}.")
 

@@ -10,7 +10,6 @@ step of the natural gradient.
 import argparse
 import json
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
@@ -21,6 +20,8 @@ import torch
 
 import cnf
 from benchmarks.equations import CONFIGS, timed_training
+from benchmarks.report import print_row, print_table
+from benchmarks.timing import best_times
 from cnf.config.loading import load_config
 from cnf.config.objectives import ReverseKLConfig
 from cnf.experiment.job import prepare
@@ -85,8 +86,7 @@ def run(jobs: int, case: tuple[str, str]) -> None:
         if key == "log_z":
             effective = found["effective_sample_size"] / found["samples"]
             result += f", effective {effective:.0%}, {shares_of_dw4(out)}"
-    cells = name, seed, system.reference, result, found["converged"], f"{seconds:.0f}"
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    print_row(name, seed, system.reference, result, found["converged"], f"{seconds:.0f}")
 
 
 def time_of_a_step(count: int) -> float:
@@ -95,12 +95,7 @@ def time_of_a_step(count: int) -> float:
     config = load_config(CONFIGS / "quantum_dot.yaml", overrides)
     trainer = prepare(config, Budget(1, None), SINGLE_PROCESS, Path(), None).trainer
     assert isinstance(trainer, DescentTrainer)
-    seconds = []
-    for _ in range(3):
-        start = time.perf_counter()
-        trainer.descent.step(0.01, 0.0)
-        seconds.append(time.perf_counter() - start)
-    return min(seconds)
+    return best_times(partial(trainer.descent.step, 0.01, 0.0))[0]
 
 
 def main() -> None:
@@ -111,11 +106,11 @@ def main() -> None:
     parser.add_argument("--electrons")
     options = parser.parse_args()
     if options.electrons:
-        print("| Electrons | Seconds a step |\n| --- | --- |")
+        print_table("Electrons | Seconds a step")
         for count in map(int, options.electrons.split(",")):
-            print(f"| {count} | {time_of_a_step(count):.2f} |", flush=True)
+            print_row(count, f"{time_of_a_step(count):.2f}")
         return
-    print("| System | Seed | Reference | Result | Converged | Seconds |\n" + "| --- " * 6 + "|")
+    print_table("System | Seed | Reference | Result | Converged | Seconds")
     cases = product(options.seeds.split(","), options.systems.split(","))
     with ThreadPoolExecutor(options.jobs) as pool:
         list(pool.map(partial(run, options.jobs), cases))

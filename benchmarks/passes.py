@@ -18,10 +18,11 @@ import torch
 
 import cnf
 from benchmarks.cases import STEPS, Case
+from benchmarks.report import markdown
 from benchmarks.timing import (
     Timing,
+    caches_in,
     in_own_process,
-    markdown,
     peak_megabytes,
     require_agreement,
     timed,
@@ -62,7 +63,7 @@ def job(loss: str, case: Case, runner: str) -> Callable[[], Any]:
 
 def measure(loss: str, case: Case, runner: str, cache: str) -> tuple[Timing, float]:
     """Return a job's timing, and the megabytes that the process had before it."""
-    os.environ.update(CNF_CACHE_DIR=cache)
+    os.environ.update(caches_in(cache))
     call, before = job(loss, case, runner), peak_megabytes()
     return timed(call, "cpu"), before
 

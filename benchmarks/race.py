@@ -20,7 +20,8 @@ from torch import Tensor, nn
 import cnf
 from benchmarks.baseline import nested_laplacian, nested_log_prob
 from benchmarks.cases import CASES, STEPS, Case
-from benchmarks.timing import Timing, in_own_process, markdown, require_agreement, timed
+from benchmarks.report import markdown
+from benchmarks.timing import Timing, caches_in, in_own_process, require_agreement, timed
 
 JOBS = ("value", "train")
 PEERS = ("torchdiffeq", "jax-folx", "jax-jvp")
@@ -34,12 +35,13 @@ Results = dict[tuple[str, str], dict[str, Timing]]
 def as_job(laplacians: Callable[[], Tensor], module: nn.Module, job: str) -> Callable[[], Tensor]:
     if job == "value":
         return torch.no_grad()(laplacians)
-    return lambda: torch.autograd.grad(laplacians().square().mean(), list(module.parameters()))[0]
+    weights = list(module.parameters())
+    return lambda: torch.autograd.grad(laplacians().square().mean(), weights, allow_unused=True)[0]
 
 
 def measure(runner: str, case: Case, job: str, device: str, cache: str | None = None) -> Timing:
     if cache is not None:
-        os.environ.update(CNF_CACHE_DIR=cache, TORCHINDUCTOR_CACHE_DIR=cache)
+        os.environ.update(caches_in(cache))
     network, x = case.build(device)
     call: Callable[[], Any]
     if runner.startswith("jax"):

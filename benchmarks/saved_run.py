@@ -16,7 +16,8 @@ import torch
 import zuko
 
 import cnf
-from benchmarks.timing import markdown, timed
+from benchmarks.report import markdown
+from benchmarks.timing import timed
 from cnf.runs.evaluation import TableEvaluator
 from cnf.runs.run import saved_flow
 from cnf.tasks.figures import draw_figures

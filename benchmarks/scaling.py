@@ -12,7 +12,8 @@ import torch
 import cnf
 from benchmarks.cases import CASES, Case
 from benchmarks.race import JOBS, as_job, measure
-from benchmarks.timing import markdown, require_agreement, timed
+from benchmarks.report import markdown
+from benchmarks.timing import require_agreement, timed
 
 BATCHES = (1_000, 3_000, 10_000, 30_000, 100_000)
 DIMS = (8, 16, 32, 64)

@@ -116,7 +116,7 @@ def _jitted(neural: bool, stiff: bool, end: float, gains: tuple[float, ...]) -> 
         method = diffrax.Kvaerno5() if stiff else diffrax.Tsit5()
         options = {
             "stepsize_controller": diffrax.PIDController(
-                *tolerances, pcoeff=gains[0], icoeff=gains[1]
+                tolerances[0], tolerances[1], pcoeff=gains[0], icoeff=gains[1]
             ),
             "max_steps": 64 if neural else MOST_STEPS,
             # With a checkpoint for every step, it runs none of them a third time.

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.report import markdown
 from benchmarks.solver_entrants import ENTRANTS, Entrant, Run
 from benchmarks.solver_jobs import JOBS, Job
-from benchmarks.timing import markdown
 
 RUNGS_A_DECADE, LOOSEST, TIGHTEST = 4, 4, 44
 TURNS, SECONDS = 8, 6

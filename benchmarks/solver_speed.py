@@ -18,7 +18,7 @@ import torch
 import torchdiffeq
 from torch import Tensor, nn
 
-from benchmarks.baseline import best_times
+from benchmarks.timing import best_times
 from solvers import ReconstructionError, Solver, SolverWarning, solve
 
 CASES = {"small": (16, 2, 32), "large": (1024, 64, 128)}  # batch, dimension, width

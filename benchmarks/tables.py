@@ -16,7 +16,6 @@ import pandas as pd
 import torch
 
 import cnf
-from benchmarks.timing import markdown
 from cnf.errors import Notice
 
 
@@ -74,10 +73,6 @@ def workers(jobs: int) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(
         jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)
     )
-
-
-def print_table(header: list[str], rows: list[list[str]]) -> None:
-    print("\n" + markdown(" | ".join(header), rows))
 
 
 def _data_folder(text: str) -> Path:

@@ -33,9 +33,26 @@ def timed(call: Callable[[], Any], device: str) -> Timing:
     return Timing(min(times[1:]), times[0], _peak_on(device), result)
 
 
+def best_times(*jobs: Callable[[], object]) -> list[float]:
+    """The jobs take turns, so that a busy spell on the machine slows them alike."""
+    rounds: list[list[float]] = []
+    while len(rounds) < 3 or sum(map(sum, rounds)) < 2:
+        rounds.append([])
+        for job in jobs:
+            start = time.perf_counter()
+            job()
+            rounds[-1].append(time.perf_counter() - start)
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
 def in_own_process(function: Callable[..., Result], *args: Any) -> Result:
     with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
+
+
+def caches_in(folder: str) -> dict[str, str]:
+    """The environment in which all that is compiled is kept in a folder."""
+    return {"CNF_CACHE_DIR": folder, "TORCHINDUCTOR_CACHE_DIR": folder}
 
 
 def peak_megabytes() -> float:
@@ -55,9 +72,3 @@ def _peak_on(device: str) -> float:
 def require_agreement(found: np.ndarray, expected: np.ndarray, what: str) -> None:
     if not np.linalg.norm(found - expected) <= 2e-3 * np.linalg.norm(expected):
         raise SystemExit(f"The results disagree: {what}.")
-
-
-def markdown(header: str, rows: list[list[str]]) -> str:
-    """A table whose `header` has its columns' names between bars."""
-    names = header.split(" | ")
-    return "\n".join(f"| {' | '.join(row)} |" for row in [names, ["---"] * len(names), *rows])

@@ -16,7 +16,8 @@ import torch
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
-from benchmarks.tables import print_table, trained
+from benchmarks.report import print_table
+from benchmarks.tables import trained
 from cnf.data.toys import TOYS
 
 QUANTITIES = {
@@ -89,7 +90,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     rows = [row for toy in given.toys for row in measure(toy, given.rows, given.seed)]
-    print_table(["Density", "Estimate", *QUANTITIES.values()], rows)
+    print_table(" | ".join(["Density", "Estimate", *QUANTITIES.values()]), rows)
 
 
 if __name__ == "__main__":

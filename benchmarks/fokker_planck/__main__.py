@@ -23,12 +23,13 @@ import torch
 import cnf
 from benchmarks.equations import timed_training
 from benchmarks.fokker_planck.problems import CONFIGS, PROBLEMS, error_at_wall, judge, truths
+from benchmarks.report import print_row, print_table
 from cnf.problems.densities import Estimate
 from solvers import SolverError
 
-_HEADINGS = (
-    *("Problem", "Seed", "Seconds", "KL", "Bound", "Ratio", "TV", "Bound", "Ratio"),
-    *("Converged", "Bounds hold", "Honest", "Target", "At each time"),
+_HEADER = (
+    "Problem | Seed | Seconds | KL | Bound | Ratio | TV | Bound | Ratio | "
+    "Converged | Bounds hold | Honest | Target | At each time"
 )
 _STANDARD_ERRORS = 2
 
@@ -79,10 +80,6 @@ def _size(estimate: Estimate) -> float:
     return math.inf if math.isnan(estimate.mean) else abs(estimate.mean)
 
 
-def _print_row(*cells: str) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -114,13 +111,12 @@ def main() -> None:
                 seconds = timed_training(CONFIGS / f"{name}.yaml", keys, out, options.jobs)
                 cells, truthful, met = assess(name, cnf.Run.open(out), seconds)
             except (subprocess.CalledProcessError, SolverError) as error:
-                _print_row(name, seed, f"failed: {error}")
+                print_row(name, seed, f"failed: {error}")
                 return False
-        _print_row(name, seed, f"{seconds:.0f}", *cells)
+        print_row(name, seed, f"{seconds:.0f}", *cells)
         return truthful and (met or bool(options.seconds))
 
-    _print_row(*_HEADINGS)
-    _print_row(*["---"] * len(_HEADINGS))
+    print_table(_HEADER)
     with ThreadPoolExecutor(options.jobs) as pool:
         if not all(list(pool.map(run, product(options.seeds.split(","), names)))):
             raise SystemExit("Some targets were missed, or some reports were untrue.")

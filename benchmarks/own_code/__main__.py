@@ -19,12 +19,8 @@ from scipy.optimize import minimize_scalar
 
 import cnf
 
-RATE, DIFFUSION, MEAN, SCALE = (
-    1.5,
-    0.25,
-    2.0,
-    0.5,
-)  # drift.yaml starts at a rate of 0.5
+# drift.yaml starts at a rate of 0.5.
+RATE, DIFFUSION, MEAN, SCALE = 1.5, 0.25, 2.0, 0.5
 
 
 def digits(folder: Path) -> None:
