@@ -49,7 +49,7 @@ def audit(
 
     It runs at the first time. Finite differences, taken only on suspicion, use the second as well.
     """
-    layers = [] if module is None else list(module.named_modules(prefix="field"))
+    layers = _named_layers(module)
     for name, layer in layers:
         if (problem := _unrepeatable(layer)) is not None:
             raise ValueError(
@@ -113,11 +113,16 @@ def _kinks_between(velocity: Tensor, z: Tensor, module: nn.Module | None) -> lis
     found = {name for node in graph_nodes([velocity], z) if (name := _kink(node))}
     kinks = []
     for kink in sorted(found):
-        layers = [] if module is None else module.named_modules(prefix="field")
         types = KINKS.get(kink, ())
-        named = [f"{n} ({type(m).__name__})" for n, m in layers if isinstance(m, types)]
+        named = [
+            f"{n} ({type(m).__name__})" for n, m in _named_layers(module) if isinstance(m, types)
+        ]
         kinks += named or [re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kink).lower()]
     return kinks
+
+
+def _named_layers(module: nn.Module | None) -> list[tuple[str, nn.Module]]:
+    return [] if module is None else list(module.named_modules(prefix="field"))
 
 
 def _kink(node: Any) -> str | None:

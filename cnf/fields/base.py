@@ -15,6 +15,9 @@ Weights = Any
 Pullback = Callable[[Tensor], Tensor]
 """Maps row vectors v, `(vectors, batch, dim)`, to v Df."""
 
+TRIAL_FRACTION = 0.618
+"""How far into its span of time a field is tried out. At a round time, it might vanish."""
+
 
 class Route(Protocol):
     """A way to evaluate a field at flat points z, `(batch, dim)`, and times `()` or `(batch, 1)`.
@@ -62,6 +65,10 @@ class Block:
     """Whether it moves points so little that one fixed step serves, whatever the others take."""
     faults: Faults | None = None
     """`None` for a field's own route, which is not audited but trusted to be smooth."""
+
+    def context(self, given: Tensor | None) -> Tensor | None:
+        """Return the context that the route takes, given some samples' own."""
+        return None if self.encode_context is None else self.encode_context(given)
 
     def solver(self, flows: Solver) -> Solver:
         """Return the solver of this block's span, given the flow's."""

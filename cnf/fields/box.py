@@ -94,6 +94,10 @@ class Bounds:
         """Say which entries lie past an end."""
         return self.closed & ((x < self.lower) | (x > self.upper))
 
+    def at_fractions(self, fractions: Tensor, others: Tensor) -> Tensor:
+        """Return points at these fractions of each closed coordinate, and `others` in the open."""
+        return torch.where(self.closed, self.lower + self.length * fractions, others)
+
     def wrapped(self, x: Tensor) -> Tensor:
         """Return x with its periodic coordinates in range."""
         turned = (self.lower + (x - self.lower).remainder(self.length)).minimum(self.upper)

@@ -160,7 +160,7 @@ class PairRoute(LinkRoute):
         turning = multiply(add(turning, multiply(f.zeta, dim + 1)), along)
         each = multiply(add(total(spreading, -3), total(turning, -3)), ends)
         # and then its own V, by the sum of its links' matrices, and each partner's, by one.
-        outer = multiply(_over_axes(r), r)
+        outer = multiply(_new_axis(r), r)
         pushes = _matrices(f.xi, f.zeta, outer)
         changes = _matrices(f.chi, multiply(rate.chi, 2.0), outer)
         own = multiply(links.gathered(pushes, 1), links.gathered(changes, 1))
@@ -170,10 +170,10 @@ class PairRoute(LinkRoute):
     def _velocity(self, r: Value, f: "_Functions") -> tuple[Value, Value]:
         """Return the velocity, and r . (V_i - V_j) as `(channels, links, batch)`."""
         links = self.links
-        differences = links.at_ends(links.gathered(multiply(_over_axes(f.chi), r), -1), -1)
+        differences = links.at_ends(links.gathered(multiply(_new_axis(f.chi), r), -1), -1)
         along = total(multiply(differences, r), -3)
         radial = add(total(f.eta, -3), total(multiply(f.zeta, along), -3))
-        pushes = add(multiply(radial, r), total(multiply(_over_axes(f.xi), differences), -4))
+        pushes = add(multiply(radial, r), total(multiply(_new_axis(f.xi), differences), -4))
         return links.flat(links.gathered(pushes, -1)), along
 
     def _functions(
@@ -195,7 +195,7 @@ class PairRoute(LinkRoute):
         """Return `count` derivatives in s of Chebyshev series in w = (rho - 1) / (rho + 1)."""
         if isinstance(s, Jet):
             derivatives = self._series(t, s.value, coefficients, count + s.frame.order)
-            return [*linear_map(_new_axis, s, broadcasts=True).chains(derivatives)]
+            return [*_new_axis(s).chains(derivatives)]
         rho, basis = torch.sqrt(s * self.unit + self.rounding), coefficients.shape[-1]
         angles = 2 * torch.atan(rho.rsqrt())  # whose cosines are w
         terms = torch.cos(torch.arange(basis, device=s.device)[:, None, None] * angles)
@@ -245,18 +245,15 @@ def _derivatives(basis: int, count: int) -> list:
     return [np.linalg.matrix_power(first, order).tolist() for order in range(count)]
 
 
-def _new_axis(part: Tensor) -> Tensor:
-    return part.unsqueeze(-3)
-
-
-def _over_axes(u: Value) -> Value:
-    return linear_map(_new_axis, u, broadcasts=True)
+def _new_axis(u: Value) -> Value:
+    """Insert an axis of length 1 before those of the links and the batch."""
+    return linear_map(lambda part: part.unsqueeze(-3), u, broadcasts=True)
 
 
 def _matrices(diagonal: Value, factor: Value, outer: Value) -> Value:
     """Return diagonal + factor r r^T, as `(channels, dim, dim, links, batch)`."""
     identity = constants(outer, np.eye(outer.shape[0]))[..., None, None]
-    diagonal, factor = (_over_axes(_over_axes(u)) for u in (diagonal, factor))
+    diagonal, factor = (_new_axis(_new_axis(u)) for u in (diagonal, factor))
     return add(multiply(diagonal, identity), multiply(factor, outer))
 
 

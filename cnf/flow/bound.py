@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, Literal
 
 import torch
@@ -26,7 +27,7 @@ from cnf.calculus.soundness import CUT_GRAPH
 from cnf.errors import where_and_why
 from cnf.fields import own_block
 from cnf.fields.audit import refuse_kinks
-from cnf.fields.base import Block
+from cnf.fields.base import TRIAL_FRACTION, Block
 from cnf.fields.box import Bounds, entered
 from cnf.fields.general import general_block
 from cnf.flow import backends
@@ -304,17 +305,19 @@ class BoundFlow:
         t = detach(trial.t) if isinstance(trial.t, Tensor) else trial.x.new_full((), trial.t)
         t = t.clamp(start, stop)
         t = t[:, None] if t.ndim else t
-        times = (t, start + 0.618 * (t - start))  # A field may vanish at a round time.
+        times = (t, start + TRIAL_FRACTION * (t - start))
         options = {"divergence": divergence, "smooth_only": need == "derivatives"}
         with self._explaining_chunks(trial, audited=True):
             return general_block(field, query.event, times, trial.x, trial.context, **options)
 
     def _check_space(self, blocks: list[Block]) -> None:
-        flow, x, edges = self.flow, self.query.x, edges_of(self.flow)
-        for index, (field, block) in enumerate(zip(flow.blocks, blocks, strict=True)):
-            if flow.space is not None:
-                t = x.new_full((), edges[index] + 0.618 * (edges[index + 1] - edges[index]))
-                check_field(block, flow.space, t, x, self.query.context, name=type(field).__name__)
+        flow, x = self.flow, self.query.x
+        if flow.space is None:
+            return
+        spans = pairwise(edges_of(flow))
+        for field, block, (start, stop) in zip(flow.blocks, blocks, spans, strict=True):
+            t = x.new_full((), start + TRIAL_FRACTION * (stop - start))
+            check_field(block, flow.space, t, x, self.query.context, name=type(field).__name__)
 
     def _run(self, method: Callable[..., Parts], *options: Any, rows: int = 1) -> Parts:
         """Join a method's results for each chunk. A sample takes `rows` times a block's width."""
@@ -352,8 +355,7 @@ class BoundFlow:
         assert context is not None
         with self._explaining_labels():
             for block in blocks:
-                if block.encode_context is not None:
-                    block.encode_context(context[:1])
+                block.context(context[:1])
         if not context.is_floating_point():
             self._warn_once(self._on_labels())
 

@@ -39,13 +39,8 @@ def check_field(
     lower = torch.where(chosen & ends.walled, ends.lower, z)
     upper = torch.where(chosen, torch.where(ends.walled, ends.upper, z + ends.length), z)
     points = torch.cat([z[None], lower, upper]).flatten(0, 1)
-    if block.encode_context is not None:
-        context = block.encode_context(
-            None if context is None else context[:1].expand(len(points), -1)
-        )
-    velocities = block.route.velocity(
-        t, points, block.weights, context if block.encode_context else None
-    )
+    context = None if context is None else context[:1].expand(len(points), -1)
+    velocities = block.route.velocity(t, points, block.weights, block.context(context))
     velocities = velocities.nan_to_num().unflatten(0, (-1, _POINTS))
     at_lower, at_upper = velocities[1:].chunk(2)
     crossing = (at_lower.abs() + at_upper.abs()) * chosen
@@ -81,6 +76,5 @@ def check_transform_in_box(transform: Transform | None, box: Box, event: tuple[i
 def _points(box: Box, like: Tensor) -> Tensor:
     """Return a few points of the box with no round coordinate, and no random number drawn."""
     counts = torch.arange(1, _POINTS * box.dim + 1, device=like.device).view(_POINTS, -1)
-    shares = (counts.to(like.dtype) * 0.618034).frac()
-    ends = Bounds(box, shares)
-    return ends.lower + ends.length * shares
+    fractions = (counts.to(like.dtype) * 0.618034).frac()
+    return Bounds(box, fractions).at_fractions(fractions, fractions)

@@ -73,9 +73,7 @@ class BoxedBase(FlatBase):
         flat = z.reshape(*lead, self.box.dim)
         ends = Bounds(self.box, flat)
         if self.inner is None:
-            flat = torch.where(
-                ends.closed, ends.lower + ends.length * torch.special.ndtr(flat), flat
-            )
+            flat = ends.at_fractions(torch.special.ndtr(flat), flat)
         return ends.folded(flat).reshape(z.shape)
 
     def __repr__(self) -> str:
@@ -108,6 +106,11 @@ class BoxedBase(FlatBase):
                     f"coordinate {axis}. Only Gaussians and their mixtures are wrapped or folded; "
                     "any other base must lie inside the box, or have its period."
                 )
+
+
+def given_base(base: Distribution | None) -> Distribution | None:
+    """Return a flow's base as it was given, before any box wrapped or folded it."""
+    return base.inner if isinstance(base, BoxedBase) else base
 
 
 def gaussians_of(base: Distribution | None, dim: int) -> Gaussians | None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cnf._torch_compat import can_read
-from cnf.fields.base import Block
+from cnf.fields.base import TRIAL_FRACTION, Block
 from cnf.flow import backends
 from cnf.flow.backends.base import Request, Result
 from cnf.flow.dynamics import (
@@ -58,7 +58,7 @@ class Integrator:
         """Integrate between the query's time and the base, in the direction that `to_base` says."""
         spans, (layout, parts) = list(self._spans(query.t)), _for_solver(state)
         for block, start, stop in reversed(spans) if to_base else spans:
-            inputs = Inputs(block.weights, _context(block, query), probes, scales)
+            inputs = Inputs(block.weights, block.context(query.context), probes, scales)
             span = (stop, start) if to_base else (start, stop)
             aimed, inputs = _with_aimed_probes(dynamics, block, inputs, parts[0], start, stop)
             parts = self._solve(block, aimed, layout, parts, inputs, span).state
@@ -87,7 +87,7 @@ class Integrator:
         spans, held = list(self._spans(query.t)), self._holding(query.t)
         for block, start, stop in (spans[index] for index in held):
             t = stop if isinstance(stop, Tensor) else z.new_full((), stop)
-            inputs = Inputs(block.weights, _context(block, query))
+            inputs = Inputs(block.weights, block.context(query.context))
             rate = dynamics(block.route, t[:, None] if t.ndim else t, DensityState(z), inputs)
             found = flatten(rate)[1]
             rates = _choose(torch.as_tensor(query.t > start), found, rates) if rates else found
@@ -107,7 +107,7 @@ class Integrator:
                 within: Any = times.clamp(start, float(stop))
             else:
                 within = [min(max(t, start), stop) for t in times]
-            inputs = Inputs(block.weights, _context(block, query))
+            inputs = Inputs(block.weights, block.context(query.context))
             parts, found = self._solve(
                 block, dynamics, layout, parts, inputs, (start, stop), within
             )
@@ -122,7 +122,7 @@ class Integrator:
         # One read here spares each solve a check of its times, and each stage a product.
         rows: Any = times.tolist() if can_read(times) and not times.requires_grad else times
         for (block, start, stop), row in zip(self._spans(self.edges[-1]), rows, strict=True):
-            inputs = Inputs(block.weights, _context(block, query))
+            inputs = Inputs(block.weights, block.context(query.context))
             ends: Any = [*row] if block is self.blocks[-1] else [*row, stop]
             span = start, ends[-1]
             parts, found = self._solve(
@@ -216,7 +216,7 @@ def _with_aimed_probes(
         return dynamics, inputs
     assert inputs.probes is not None
     with torch.no_grad():
-        t = z.new_zeros(()) + start + 0.618 * (stop - start)  # A field may vanish at a round time.
+        t = z.new_zeros(()) + start + TRIAL_FRACTION * (stop - start)
         point = (t[:, None] if t.ndim else t, z, inputs.weights, inputs.context)
         pullback = dynamics.with_pullback(block.route, *point)[1]
     probes = dynamics.estimator._aimed(inputs.probes, pullback)
@@ -227,7 +227,7 @@ def _tied(parts: Parts, skipped: Sequence[Block], query: Query) -> Parts:
     """Give skipped blocks zero gradients, so that the graph does not depend on a batch's times."""
     if not (skipped and torch.is_grad_enabled()):
         return parts
-    tensors = [x for block in skipped for x in tensors_of((block.weights, _context(block, query)))]
+    tensors = tensors_of(tuple((block.weights, block.context(query.context)) for block in skipped))
     if not (empties := [x.flatten()[:0].to(parts[0]) for x in tensors if x.requires_grad]):
         return parts
     zero = torch.cat(empties).sum()
@@ -237,10 +237,6 @@ def _tied(parts: Parts, skipped: Sequence[Block], query: Query) -> Parts:
 def _for_solver(state: DensityState | TransportState) -> tuple[Layout, Parts]:
     layout, parts = flatten(state)
     return layout, layout.swap_rows(parts)
-
-
-def _context(block: Block, query: Query) -> Tensor | None:
-    return None if block.encode_context is None else block.encode_context(query.context)
 
 
 def _later(times: list[float] | Tensor, start: float, like: Tensor) -> Tensor:
