@@ -20,7 +20,7 @@ from cnf.fields.mlp_closed_form import Perceptron
 from cnf.flow.backends.base import Declined, Request, Result, Workload, integrate
 from cnf.flow.backends.perceptron import is_well_formed
 from cnf.flow.dynamics import Parts
-from solvers import AdjointError, Checkpoint, Direct
+from solvers import AdjointError, Checkpoint, Direct, Solver
 from solvers.control import DIFFERENTIATED_STEP
 from solvers.methods.runge_kutta import TABLEAUS
 from solvers.times import Span, as_time
@@ -56,7 +56,7 @@ def check_workload(workload: Workload) -> None:
     by_part = not (isinstance(solver.rtol, Real) and isinstance(solver.atol, Real))
     if solver.per_sample or solver.control or by_part:
         raise Declined("it has only the default step control, with one tolerance for all parts")
-    if workload.gradients and type(solver.differentiation) not in (Direct, Checkpoint):
+    if workload.gradients and not has_discrete_adjoint(solver):
         raise Declined("it has no continuous adjoint")
 
 
@@ -64,12 +64,22 @@ def check_tensors(request: Request) -> None:
     """Decline the tensors that no fused kernel can read or differentiate."""
     route, inputs = request.block.route, request.system.inputs.fill(request.inputs)
     assert isinstance(route, Perceptron)
-    if not are_plain(request.state + request.inputs, request.device, request.dtype):
-        raise Declined("a tensor is empty, traced or not plain numbers of one type")
+    check_plain(request)
     if any(map(is_differentiated, (request.t0, request.t1, request.save_at, inputs.probes))):
         raise Declined("it differentiates neither times nor probes")
     if not is_well_formed(route, inputs, *request.state[0].shape):
         raise Declined("the weights' shapes do not fit together")
+
+
+def check_plain(request: Request) -> None:
+    """Decline a request unless its state and its inputs `are_plain`."""
+    if not are_plain(request.state + request.inputs, request.device, request.dtype):
+        raise Declined("a tensor is empty, traced or not plain numbers of one type")
+
+
+def has_discrete_adjoint(solver: Solver) -> bool:
+    """Say whether a solver's gradients are those of its own steps, as a kernel's are."""
+    return type(solver.differentiation) in (Direct, Checkpoint)
 
 
 def span_of(request: Request) -> Span:

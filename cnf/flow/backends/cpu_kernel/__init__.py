@@ -52,8 +52,7 @@ class CpuKernel(Backend):
         estimator = getattr(dynamics, "estimator", None)
         if type(dynamics) not in _SYSTEMS or type(estimator) not in _ESTIMATORS:
             raise Declined("it does not know the system or its estimator")
-        if not library.usable(workload.device, workload.dtype):
-            raise Declined("it needs a CPU, float32 or float64, and a C++ compiler")
+        library.check_usable(workload)
 
     def solve(self, request: Request) -> Result:
         request = _with_probes(request)
@@ -108,9 +107,7 @@ def _kernel(request: Request, *, each_sample: bool) -> Kernel:
     threads = min(torch.get_num_threads(), budget // need)
     if not threads or rows > _MOST_ROWS:
         raise Declined("one tile is too large for the stack or the memory budget")
-    if (built := library.library(variant)) is None:
-        raise Declined("the build failed")
-    span = span_of(request)
+    built, span = library.built(variant), span_of(request)
     method, steps = method_of(request.solver.method), steps_of(request, span)
     return Kernel(
         built,

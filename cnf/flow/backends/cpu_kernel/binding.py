@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cnf.fields.mlp_closed_form import Perceptron
-from cnf.flow.backends.cpu_kernel.library import Variant
+from cnf.flow.backends.cpu_kernel.library import OUT_OF_MEMORY, Variant
 from cnf.flow.backends.cpu_kernel.network import network_of
 from cnf.flow.backends.cpu_kernel.structures import Job, Method, Parameter, Part, Steps, Task
 from cnf.flow.backends.fused import Record, packed_scales
@@ -216,7 +216,7 @@ class BoundKernel:
         call = partial(entry, byref(task), byref(job))
         brief = steps * self._work(len(tiles)) < _BRIEF_WORK
         if not (call() if brief else _interruptibly(call, task)):
-            raise MemoryError("The fused kernel ran out of memory; lower the flow's memory_budget.")
+            raise MemoryError(OUT_OF_MEMORY)
 
     def _work(self, tiles: int) -> float:
         """Return about how many multiplications a forward step costs each thread."""

@@ -18,6 +18,7 @@ import torch
 from platformdirs import user_cache_path
 
 from cnf.calculus.jet import Curvature
+from cnf.flow.backends.base import Declined, Workload
 from cnf.flow.backends.cpu_kernel.structures import misplaced_members
 
 _SOURCE = Path(__file__).parent / "source"
@@ -27,6 +28,9 @@ _FLAGS = "-std=c++17 -O2 -ffp-contract=fast -fno-math-errno -shared -fPIC -fvisi
 # By what torch found the processor to have. Unlike -march=native, this takes no compiler to tell.
 _TARGETS = {"AVX2": "-mavx2 -mfma", "AVX512": "-mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma"}
 _RESULTS = {"forward": ctypes.c_bool, "backward": ctypes.c_bool, "tile_size": ctypes.c_long}
+
+OUT_OF_MEMORY = "The fused kernel ran out of memory; lower the flow's memory_budget."
+"""What it means when a kernel's `forward` or `backward` returns false."""
 
 _failed = False
 
@@ -45,6 +49,19 @@ class Variant(NamedTuple):
     """Whether the weights' gradients are each sample's own."""
     narrow: bool = False
     """Whether a tile is one vector, which suits a single sample."""
+
+
+def check_usable(workload: Workload) -> None:
+    """Decline a workload for which there can be no kernel."""
+    if not usable(workload.device, workload.dtype):
+        raise Declined("it needs a CPU, float32 or float64, and a C++ compiler")
+
+
+def built(variant: Variant) -> ctypes.CDLL:
+    """Return a kernel, or decline the solve that needs it."""
+    if (kernel := library(variant)) is None:
+        raise Declined("the build failed")
+    return kernel
 
 
 def usable(device: torch.device | str, dtype: torch.dtype) -> bool:
@@ -151,17 +168,17 @@ def _build(flags: list[str], path: Path) -> None:
         raise RuntimeError(f"there is no C++ compiler, and the cache lacks {path.name}")
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        built = Path(folder, path.name)
-        command = [*compiler, *flags, "-o", str(built)]
+        output = Path(folder, path.name)
+        command = [*compiler, *flags, "-o", str(output)]
         done = _run([*command, "-fopenmp"])
         if done.returncode and re.search("openmp|-lg?omp|libg?omp", done.stderr):
             done = _run(command)  # Without OpenMP, as on a Mac, the kernel takes one thread.
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if "error" in line]
             raise RuntimeError(errors[0] if errors else f"exit status {done.returncode}")
-        content = built.read_bytes()
-        built.write_bytes(content + hashlib.sha256(content).digest())
-        built.replace(path)  # Whole or absent, for the processes that build beside this one.
+        content = output.read_bytes()
+        output.write_bytes(content + hashlib.sha256(content).digest())
+        output.replace(path)  # Whole or absent, for the processes that build beside this one.
 
 
 def _run(command: list[str]) -> subprocess.CompletedProcess[str]:

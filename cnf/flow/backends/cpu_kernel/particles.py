@@ -22,9 +22,8 @@ from cnf.flow.backends.base import Backend, Declined, Request, Result, Workload,
 from cnf.flow.backends.cpu_kernel import library
 from cnf.flow.backends.cpu_kernel.steps import doubles, method_of
 from cnf.flow.backends.cpu_kernel.structures import LinkField, Stages
-from cnf.flow.backends.fused import Record, are_plain, solve_fused
+from cnf.flow.backends.fused import Record, check_plain, has_discrete_adjoint, solve_fused
 from cnf.flow.dynamics import Density, DensityJets, Parts, Position
-from solvers import Checkpoint, Direct
 from solvers.methods.runge_kutta import TABLEAUS
 
 _MOST_DIRECTIONS = 256  # A few dozen jets stand on each thread's stack.
@@ -46,11 +45,9 @@ class ParticleKernel(Backend):
             raise Declined("it has only positions, log p and a Laplacian's jets")
         if solver.per_sample or solver.method not in TABLEAUS:
             raise Declined("it needs an explicit method, and one time for all samples")
-        replayed = type(solver.differentiation) in (Direct, Checkpoint)
-        if workload.gradients and (jets or not (solver.steps and replayed)):
+        if workload.gradients and (jets or not (solver.steps and has_discrete_adjoint(solver))):
             raise Declined("it differentiates no jets, and only equal steps")
-        if not library.usable(workload.device, workload.dtype):
-            raise Declined("it needs a CPU, float32 or float64, and a C++ compiler")
+        library.check_usable(workload)
 
     def solve(self, request: Request) -> Result:
         kernel = LinkKernel.of(request)
@@ -68,15 +65,13 @@ class LinkKernel:
     @classmethod
     def of(cls, request: Request) -> "LinkKernel":
         """Return the kernel of a request that passed `check`, or decline it."""
-        if not are_plain(request.state + request.inputs, request.device, request.dtype):
-            raise Declined("a tensor is empty, traced or not plain numbers of one type")
+        check_plain(request)
         if any(isinstance(t, Tensor) for t in (request.t0, request.t1)) or request.save_at:
             raise Declined("it takes only times that are numbers, and saves no states")
         rows = request.system.state.fill(request.state).z_rows
         if (directions := rows[0].shape[1] if rows else 0) > _MOST_DIRECTIONS:
             raise Declined("its jets would be too large for the stack")
-        if not (built := library.library(library.Variant(request.dtype, "particles", directions))):
-            raise Declined("the build failed")
+        built = library.built(library.Variant(request.dtype, "particles", directions))
         route = request.block.route
         assert isinstance(route, PairRoute | CuspRoute)
         shape = request.inputs[0].shape[2:] if request.block.weights else (0, 0)
@@ -146,7 +141,7 @@ class LinkKernel:
             for x in (self.field, *arguments)
         ]
         if not function(*pointers, *map(ctypes.c_long, (batch, torch.get_num_threads()))):
-            raise MemoryError("The fused kernel ran out of memory; lower the flow's memory_budget.")
+            raise MemoryError(library.OUT_OF_MEMORY)
 
 
 @lru_cache(maxsize=32)
