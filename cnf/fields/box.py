@@ -12,7 +12,7 @@ from torch import Tensor
 from cnf.calculus.jet import Jet, Value, plain
 from solvers.trusted import detach
 
-Ends = Sequence[float | None] | Tensor | float | None
+EndsLike = Sequence[float | None] | Tensor | float | None
 
 
 @dataclass(frozen=True, init=False)
@@ -37,7 +37,9 @@ class Box:
     upper: tuple[float | None, ...]
     periodic: tuple[bool, ...]
 
-    def __init__(self, lower: Ends, upper: Ends, periodic: Sequence[bool] | bool = False) -> None:
+    def __init__(
+        self, lower: EndsLike, upper: EndsLike, periodic: Sequence[bool] | bool = False
+    ) -> None:
         arguments: list[Any] = [lower, upper, periodic]
         flat = [x.flatten() if getattr(x, "ndim", 0) > 1 else x for x in arguments]
         given = [x.tolist() if hasattr(x, "tolist") else x for x in flat]
@@ -72,7 +74,10 @@ class Box:
 
 
 class Bounds:
-    """A box's numbers as tensors `(dim,)` like some points, and what they do to flat points."""
+    """A box's ends as tensors `(dim,)` like some points, with its operations on flat points.
+
+    An open coordinate has 0 for `lower`, and 1 for `upper` and `length`.
+    """
 
     def __init__(self, box: Box, like: Tensor) -> None:
         if like.shape[-1:] != (box.dim,) or not like.is_floating_point():
@@ -83,11 +88,10 @@ class Bounds:
         axes = [
             (0.0, 1.0, 1.0, 0)
             if low is None or high is None
-            else (low, high, high - low, 1 + turns)
-            for low, high, turns in zip(box.lower, box.upper, box.periodic, strict=True)
+            else (low, high, high - low, 1 + periodic)
+            for low, high, periodic in zip(box.lower, box.upper, box.periodic, strict=True)
         ]
         self.lower, self.upper, self.length, kinds = constants(like, axes).unbind(1)
-        """An open coordinate has 0, 1 and 1."""
         self.closed, self.walled, self.periodic = kinds > 0, kinds == 1, kinds == 2
 
     def beyond(self, x: Tensor) -> Tensor:
@@ -121,12 +125,12 @@ class Bounds:
         turns = (detach(difference) / self.length).round()
         return torch.where(self.periodic, difference - turns * self.length, difference)
 
-    def mean(self, x: Tensor, shares: Tensor) -> Tensor:
-        """Return the mean of points with these shares: in a periodic coordinate, the circular."""
+    def mean(self, x: Tensor, weights: Tensor) -> Tensor:
+        """Return the mean of points whose weights add up to 1; for an angle, the circular mean."""
         turn = 2 * math.pi / self.length
         angles = (x - self.lower) * turn
-        circular = torch.atan2(shares @ angles.sin(), shares @ angles.cos()) / turn
-        return torch.where(self.periodic, self.wrapped(self.lower + circular), shares @ x)
+        circular = torch.atan2(weights @ angles.sin(), weights @ angles.cos()) / turn
+        return torch.where(self.periodic, self.wrapped(self.lower + circular), weights @ x)
 
 
 def entered(x: Value, ends: Bounds) -> tuple[Value, Tensor]:
@@ -157,8 +161,8 @@ def constants(like: Value, numbers: Any) -> Tensor:
 def units_of(box: Box) -> tuple[float, ...]:
     """Return each coordinate's own unit: a radian, half the way between walls, or else 1."""
     return tuple(
-        1.0 if low is None or high is None else (high - low) / (2 * math.pi if turns else 2)
-        for low, high, turns in zip(box.lower, box.upper, box.periodic, strict=True)
+        1.0 if low is None or high is None else (high - low) / (2 * math.pi if periodic else 2)
+        for low, high, periodic in zip(box.lower, box.upper, box.periodic, strict=True)
     )
 
 

@@ -68,10 +68,8 @@ class Chart(NamedTuple):
         if box is None or (ours := self.embedding(box)) is None:
             return inward, origin, outward
         theirs, extra = Embedding.of(box, 1), len(ours.features) - box.dim
-        inward, origin = (
-            functional.pad(inward, (0, extra, 0, extra)),
-            functional.pad(origin, (0, extra)),
-        )
+        inward = functional.pad(inward, (0, extra, 0, extra))
+        origin = functional.pad(origin, (0, extra))
         outward, cosines = outward.clone(), iter(range(box.dim, box.dim + extra))
         for axis in closed_axes(box):
             _, _, a, b, _ = theirs.features[axis]

@@ -1,4 +1,4 @@
-"""How a perceptron g lives in a box: its velocity is envelope(z) * g(features(z)).
+"""The embedding of a perceptron g in a box, whose velocity is envelope(z) * g(features(z)).
 
 Each feature and each envelope is a curve in one coordinate. An angle's features are waves, so the
 field is periodic. Between walls the envelope is a parabola that vanishes on both, so no path

@@ -196,6 +196,7 @@ def general_block(
 
 
 def takes_context(field: Callable) -> bool:
+    """Say whether a field is called as `field(t, z, context)`."""
     return field.context_dim > 0 if type(field) is MLP else _arity(field)[1] > 2
 
 

@@ -37,15 +37,13 @@ State = tuple[Tensor, ...]
 
 
 class TapedMLP:
-    """The field of some weights, and what it carries along its paths, by fixed RK4 steps."""
+    """A tanh perceptron on a `WeightTape`, with its solves by fixed RK4 steps."""
 
     def __init__(
         self, weights: Matrices, embedding: Embedding | None = None, *, recording: bool = False
     ) -> None:
-        self.embedding, self._terms = (
-            embedding,
-            None if embedding is None else embedding.terms(weights["last"]),
-        )
+        self.embedding = embedding
+        self._terms = None if embedding is None else embedding.terms(weights["last"])
         derive = partial(_divergence_matrices, terms=self._terms)
         self.tape = WeightTape(weights, derive, recording=recording)
         self._widths, self._degree = widths_of(weights), weights["shifts"].shape[1] - 1
@@ -132,6 +130,7 @@ class TapedMLP:
 
 
 def widths_of(weights: Matrices) -> list[int]:
+    """Return the hidden layers' widths."""
     return [len(weights[name]) for name in ("first", "second") if name in weights]
 
 

@@ -200,10 +200,8 @@ class BoundFlow:
         solved = [self._flow_jet(chunk, piece, rescale) for piece in split_directions(y, step)]
         in_flow = join_directions([piece for piece, _ in solved])
         log_prob = in_flow if log_det is None else as_jet(subtract(in_flow, log_det), frame, count)
-        value, results = (
-            _masked(log_prob.value, outside, -math.inf),
-            [row.T for row in log_prob.rows()],
-        )
+        value = _masked(log_prob.value, outside, -math.inf)
+        results = [row.T for row in log_prob.rows()]
         if rate:
             # The continuity equation. The transform's own volume change does not depend on time.
             velocity, divergence = self.integrator.evaluate(Density(), y.value, chunk)

@@ -1,4 +1,4 @@
-"""Whether a flow's fields and transform respect its box. If they did not, mass would be lost."""
+"""Checks that a flow's fields and transform respect its box. Otherwise mass would be lost."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -35,7 +35,7 @@ class Gaussians(NamedTuple):
 
 
 class BoxedBase(FlatBase):
-    """The distribution that `inner`, which is in the box's own coordinates, makes in the box.
+    """A base in a box: `inner`, which is in the box's own coordinates, wrapped or folded into it.
 
     `None` is uniform in the closed coordinates, and standard normal in the open ones. Any other
     than a Gaussian or a mixture of them must live in the box already.
@@ -119,10 +119,8 @@ def gaussians_of(base: Distribution | None, dim: int) -> Gaussians | None:
     if type(base) is distributions.MixtureSameFamily:
         if base.batch_shape or math.prod(base.event_shape) != dim:
             return None
-        log_weights, base = (
-            base.mixture_distribution.logits,
-            _unwrapped(base.component_distribution),
-        )
+        log_weights = base.mixture_distribution.logits
+        base = _unwrapped(base.component_distribution)
     count = 1 if log_weights is None else len(log_weights)
     if type(base) is distributions.Normal:
         means, spread = (x.reshape(count, -1) for x in (base.loc, base.scale))
@@ -197,8 +195,8 @@ def _correlated(base: BoxedBase, z: Value, ends: Bounds, parts: Gaussians) -> Va
     """Return each component's log-density, `(batch, C)`, by summing over a lattice of images."""
     box, periods = base.box, _periods(ends)
     choices = [
-        [(side, n) for side in (1, -1)[: 1 + (most and not turns)] for n in range(-most, most + 1)]
-        for most, turns in zip(base._turns, box.periodic, strict=True)
+        [(side, n) for side in (1, -1)[: 1 + (most and not wraps)] for n in range(-most, most + 1)]
+        for most, wraps in zip(base._turns, box.periodic, strict=True)
     ]
     signs, turn = constants(periods, list(product(*choices)))[:, None].unbind(-1)
     lined_up = reshape(z, (z.shape[0], 1, 1, box.dim))

@@ -1,4 +1,4 @@
-"""Going between the data's space and the flow's, on flat points `(batch, dim)`."""
+"""The map between the data's space and the flow's, on flat points `(batch, dim)`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

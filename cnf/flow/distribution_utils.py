@@ -1,4 +1,4 @@
-"""What torch's distributions and transforms lack: moving, pickling, and an exact support."""
+"""Helpers for torch's distributions and transforms: moving, pickling, and an exact support."""
 
 from collections.abc import Callable, Iterator
 from copy import copy
@@ -61,14 +61,15 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
         yield from value.buffers()
     elif isinstance(value, Tensor):
         yield value
-    elif type(value) in (list, tuple) or isinstance(value, _CONTAINERS):
-        for item in (
-            value if isinstance(value, list | tuple) else attributes_without_caches(value).values()
-        ):
+    elif type(value) in (list, tuple):
+        for item in value:
+            yield from tensors_in(item)
+    elif isinstance(value, _CONTAINERS):
+        for item in attributes_without_caches(value).values():
             yield from tensors_in(item)
 
 
-def reachable(transform: transforms.Transform, x: Tensor) -> Tensor:
+def reachable(transform: Transform, x: Tensor) -> Tensor:
     """Say for each sample whether it is the image of a finite point.
 
     Torch's own `codomain` describes only the last part of a composition, and includes the bounds.

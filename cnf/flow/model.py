@@ -400,9 +400,8 @@ class CNF(MovableModule):
             context: The field's context, `(..., features)`.
             generator: The source of randomness.
         """
-        query = Query.of(
-            self, self.base_samples(n, context=context, generator=generator), t, context
-        )
+        z = self.base_samples(n, context=context, generator=generator)
+        query = Query.of(self, z, t, context)
         return BoundFlow(self, query, "divergence").from_base_with_log_prob()
 
     def base_samples(
@@ -494,9 +493,8 @@ class CNF(MovableModule):
             t: One time, or one for each point; by default `t1`.
             context: The field's context, `(..., features)`.
         """
-        return BoundFlow(
-            self, Query.of(self, x, t, context), "divergence"
-        ).velocity_and_divergence()
+        query = Query.of(self, x, t, context)
+        return BoundFlow(self, query, "divergence").velocity_and_divergence()
 
     def distribution(self, context: Tensor | None = None, t: Time = None) -> Distribution:
         """Return the density as a torch distribution, which shares the flow's parameters.

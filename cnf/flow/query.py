@@ -23,7 +23,7 @@ from solvers import Solver
 
 
 class Flow(Protocol):
-    """What the layers below `CNF` read of it."""
+    """The part of a `CNF` that the layers below it read."""
 
     event_shape: tuple[int, ...]
     base: Distribution | None

@@ -14,7 +14,7 @@ from cnf.checks import whole_number
 from cnf.fields.box import Box, checked_space, closed_axes
 from cnf.flow.warp_fit import fit_warp, shrunk_correlation
 
-Bounds = Sequence[float | None] | Tensor | None
+ColumnBounds = Sequence[float | None] | Tensor | None
 
 
 class ColumnSeries(NamedTuple):
@@ -73,8 +73,8 @@ class ColumnTransform(Transform, nn.Module):
         self,
         dim: int,
         *,
-        lower: Bounds = None,
-        upper: Bounds = None,
+        lower: ColumnBounds = None,
+        upper: ColumnBounds = None,
         whiten: bool = False,
         warp: bool = False,
         space: Box | None = None,
@@ -108,8 +108,8 @@ class ColumnTransform(Transform, nn.Module):
         cls,
         data: Tensor,
         *,
-        lower: Bounds = None,
-        upper: Bounds = None,
+        lower: ColumnBounds = None,
+        upper: ColumnBounds = None,
         whiten: bool = False,
         warp: bool = False,
         weights: Tensor | None = None,
@@ -271,7 +271,7 @@ class ColumnTransform(Transform, nn.Module):
         return f"ColumnTransform({len(self.shift)}, {bounded=}, {whiten=}, {warp=})"
 
 
-def _bounds(name: str, given: Bounds, dim: int, default: float) -> Tensor:
+def _bounds(name: str, given: ColumnBounds, dim: int, default: float) -> Tensor:
     ends = [None] * dim if given is None else given
     if isinstance(ends, Sequence):
         ends = [default if end is None else end for end in ends]

@@ -118,7 +118,7 @@ def solve_fused(request: Request, kernel: Kernel) -> Result:
 
 
 class _Solve(TrustedFunction):
-    """A fused solve. It keeps the same, under `direct` as under `checkpoint`."""
+    """A fused solve as a node of autograd. It saves the same under `direct` and `checkpoint`."""
 
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, request: Request, *tensors: Tensor) -> Parts:
@@ -186,10 +186,8 @@ def _eager_gradients(
     """Solve again in torch, for a backward pass that is differentiated or vmapped."""
     with autocast_disabled(), Tape() as tape:
         watched = [tape.watch(x) if need else x for x, need in zip(tensors, needed, strict=True)]
-        (state, inputs), solver = (
-            _split(request, watched),
-            replace(request.solver, adjoint="direct"),
-        )
+        state, inputs = _split(request, watched)
+        solver = replace(request.solver, adjoint="direct")
         again = replace(request, state=state, inputs=inputs, solver=solver)
         last, saved = integrate(again, request.system)
         varied = [x for x, need in zip(watched, needed, strict=True) if need]

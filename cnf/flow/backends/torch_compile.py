@@ -47,7 +47,7 @@ _failed_devices: set[str] = set()
 
 
 class TorchCompile(Backend):
-    """Leaves the steps to the solver layer, and compiles the right-hand side."""
+    """The back end that compiles the right-hand side, and leaves the steps to the solver layer."""
 
     description = "the field by torch.compile"
     build_seconds = 60.0
@@ -118,10 +118,8 @@ class _CompiledSystem:
             for x, axis in zip(inputs, axes, strict=True)
         )
         key = (system, self.width, wanted, shapes, z.dtype, z.device)
-        kernels, small = (
-            _kernels.setdefault(key, {}),
-            self._small_tile(system.state.fill(inputs[1:])),
-        )
+        kernels = _kernels.setdefault(key, {})
+        small = self._small_tile(system.state.fill(inputs[1:]))
         ideal = math.ceil(len(z) / math.ceil(len(z) / small)) if z.is_cpu else len(z)
         # Padding to a small tile costs less than compiling.
         usable = [n for n in kernels if ideal / _GROWTH <= n <= max(ideal * _GROWTH, small)]

@@ -18,7 +18,7 @@ from cnf.calculus.memory import DEFAULT_BUDGET
 from cnf.fields.mlp_closed_form import PerceptronWeights
 from cnf.flow.backends.base import Backend, Declined, Request, Result, Workload
 from cnf.flow.backends.cpu_kernel import library
-from cnf.flow.backends.cpu_kernel.binding import BoundKernel, Kernel
+from cnf.flow.backends.cpu_kernel.binding import BoundKernel, PerceptronKernel
 from cnf.flow.backends.cpu_kernel.library import Variant
 from cnf.flow.backends.cpu_kernel.steps import method_of, steps_of
 from cnf.flow.backends.fused import check_tensors, check_workload, solve_fused, span_of
@@ -41,7 +41,10 @@ _ESTIMATORS = (type(None), Hutchinson, HutchPlusPlus)  # A flow turns the last i
 
 
 class CpuKernel(Backend):
-    """Takes a tile of samples through every step of a solve while their jets stay in the cache."""
+    """The back end of the fused C++ kernel for perceptrons.
+
+    It takes a tile of samples through every step of a solve while their jets stay in the cache.
+    """
 
     description = "whole solves by the fused kernel"
     build_seconds = 5.0
@@ -93,7 +96,7 @@ def _with_probes(request: Request) -> Request:
     return replace(request, system=replace(system, inputs=layout), inputs=tensors)
 
 
-def _kernel(request: Request, *, each_sample: bool) -> Kernel:
+def _kernel(request: Request, *, each_sample: bool) -> PerceptronKernel:
     """Return the kernel for a request, or decline it."""
     check_tensors(request)
     inputs = request.system.inputs.fill(request.inputs)
@@ -109,7 +112,7 @@ def _kernel(request: Request, *, each_sample: bool) -> Kernel:
         raise Declined("one tile is too large for the stack or the memory budget")
     built, span = library.built(variant), span_of(request)
     method, steps = method_of(request.solver.method), steps_of(request, span)
-    return Kernel(
+    return PerceptronKernel(
         built,
         variant,
         request.system,

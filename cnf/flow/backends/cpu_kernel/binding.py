@@ -31,7 +31,7 @@ _NOT_FINITE, _UNDERFLOW = 1, 2  # of `Failure`
 
 
 @dataclass(frozen=True)
-class Kernel:
+class PerceptronKernel:
     """A built kernel with all of one solve but its state and inputs."""
 
     library: CDLL
@@ -65,7 +65,7 @@ class Kernel:
 
 
 class Trail(NamedTuple):
-    """What a forward pass leaves for the backward pass, by tile."""
+    """The steps and the stages' states that a forward pass records for the backward, by tile."""
 
     counts: Tensor
     grids: Tensor
@@ -75,7 +75,7 @@ class Trail(NamedTuple):
 class BoundKernel:
     """A kernel with a solve's first state and its inputs, both flat."""
 
-    def __init__(self, kernel: Kernel, state: Parts, inputs: Parts) -> None:
+    def __init__(self, kernel: PerceptronKernel, state: Parts, inputs: Parts) -> None:
         self._kernel, self._state, self._tile = kernel, state, kernel.library.tile_size()
         self._like, self._entries = state[0], sum(part.numel() for part in state) // len(state[0])
         self._tiles = range(-(-len(self._like) // self._tile))
@@ -252,7 +252,7 @@ def _interruptibly(call: Callable[[], bool], task: Task) -> bool:
     return future.result()
 
 
-def _raise_failure(kernel: Kernel, failures: Tensor) -> None:
+def _raise_failure(kernel: PerceptronKernel, failures: Tensor) -> None:
     """Raise the solver layer's error for the gravest kind of failure, with all of its samples."""
     kinds, progress = failures.unbind(1)
     kind = kinds[kinds > 0].min()

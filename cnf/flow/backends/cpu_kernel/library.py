@@ -34,14 +34,14 @@ OUT_OF_MEMORY = "The fused kernel ran out of memory; lower the flow's memory_bud
 
 _failed = False
 
-System = Literal["density", "laplacian", "training_pass", "score", "hessian", "particles"]
+SystemName = Literal["density", "laplacian", "training_pass", "score", "hessian", "particles"]
 
 
 class Variant(NamedTuple):
     """What is fixed in a built kernel. It serves every network, method and size of batch."""
 
     dtype: torch.dtype
-    system: System = "density"
+    system: SystemName = "density"
     """All but `particles`, which has a source of its own, are systems of a perceptron."""
     directions: int = 0
     curvature: Curvature = "none"

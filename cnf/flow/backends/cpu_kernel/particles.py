@@ -31,7 +31,10 @@ _GRADIENTS_AT_ONCE = 2**22
 
 
 class ParticleKernel(Backend):
-    """Takes a vector of samples through all links of a `PairField` or of its cusps."""
+    """The back end of the fused C++ kernel for particles.
+
+    It takes a vector of samples through all links of a `PairField` or of its cusps.
+    """
 
     description = "the links by the fused kernel"
     build_seconds = 5.0

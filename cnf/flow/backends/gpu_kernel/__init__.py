@@ -26,7 +26,7 @@ from cnf.flow.backends.fused import (
     span_of,
 )
 from cnf.flow.backends.gpu_kernel.columns import column_fault, column_plan, series_of
-from cnf.flow.backends.gpu_kernel.launch import FailedSolve, Kernel
+from cnf.flow.backends.gpu_kernel.launch import FailedSolve, TritonKernel
 from cnf.flow.backends.gpu_kernel.plan import plan_of
 from cnf.flow.backends.gpu_kernel.trial import fault_of
 from cnf.flow.dynamics import Density, DensityJets, Position
@@ -38,7 +38,9 @@ _OLDEST_TRITON, _OLDEST_GPU = (3, 6), (8, 0)
 
 
 class GpuKernel(Backend):
-    """Takes a tile of samples through every step of a solve, and all tiles in one launch.
+    """The back end of the Triton kernels for perceptrons.
+
+    It takes a tile of samples through every step of a solve, and all tiles in one launch.
 
     Args:
         device_type: Where its tensors are. Under Triton's interpreter that can be the CPU.
@@ -119,7 +121,7 @@ def _solve(request: Request) -> Result:
     largest = largest_step(request, span) if solver.steps is None else 1.0
     budget = request.memory_budget or default_budget(request.device)
     plan, tableau = plan_of(request), TABLEAUS[str(solver.method)]
-    kernel = Kernel(plan, request.system.inputs, solver, tableau, span, largest, budget)
+    kernel = TritonKernel(plan, request.system.inputs, solver, tableau, span, largest, budget)
     return solve_fused(request, kernel)
 
 

@@ -36,10 +36,8 @@ def column_plan(transform: ColumnTransform) -> ColumnPlan:
 
 def series_of(transform: ColumnTransform, x: Tensor) -> ColumnSeries:
     """Return the series at points `(batch, dim)`."""
-    plan, names = (
-        column_plan(transform),
-        ("lower", "upper", "shift", "scale", "knee", "width", "mixing"),
-    )
+    plan = column_plan(transform)
+    names = "lower", "upper", "shift", "scale", "knee", "width", "mixing"
     settings = tuple(
         x if (own := getattr(transform, name, None)) is None else own.contiguous() for name in names
     )

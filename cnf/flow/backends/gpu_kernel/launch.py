@@ -24,7 +24,7 @@ class FailedSolve(Exception):
 
 
 @dataclass(frozen=True)
-class Kernel:
+class TritonKernel:
     """The kernels of a plan, with all of one solve but its state and inputs."""
 
     plan: Plan
@@ -58,10 +58,8 @@ class Kernel:
         plan, size, grids = self.plan, self._room(record.notes), record.tensors[-1].contiguous()
         first, d_state = _packed(state, plan), _packed(cotangents, plan)
         programs, stride = self._programs(first, size), grids.shape[1] if grids.ndim == 2 else 0
-        sums, room = (
-            first.new_zeros(programs, plan.weights),
-            first.new_empty(programs, size, plan.tile),
-        )
+        sums = first.new_zeros(programs, plan.weights)
+        room = first.new_empty(programs, size, plan.tile)
         d_context = first.new_zeros(len(first), plan.context) if plan.context else sums
         given = first, d_state, sums, d_context, *self._shared(first, inputs), grids, stride
         launch("backward", programs, (*given, room, size), plan)

@@ -41,7 +41,7 @@ def evaluate(
     """Set `rate` to the rate of `state`."""
     point = point_at(state, progress, tile, PLAN)
     if PLAN.curvature != "none":
-        _shelve(point, tile, PLAN)
+        _spill(point, tile, PLAN)
     velocity = linear.apply(point.e[0], 0, tile, PLAN.output, PLAN)
     if PLAN.output.bias >= 0:
         velocity += linear.vector(PLAN.output.bias, 1, tile, PLAN.output)
@@ -56,7 +56,7 @@ def evaluate(
                 if PLAN.curvature != "pairs" or i == j:
                     _write_derivative(rate, 1 + i + k, own, None, point, tile, PLAN)
             if PLAN.curvature != "none":
-                row, whole = 1 + PLAN.directions + group, _unshelved(point, tile, PLAN)
+                row, whole = 1 + PLAN.directions + group, _reloaded(point, tile, PLAN)
                 own = tangent(row, products, whole, tile, PLAN)
                 _write_derivative(rate, row, own, products, whole, tile, PLAN)
             i, j = next_group(i, j, PLAN)
@@ -157,15 +157,15 @@ def scale(row: tl.tensor, tile: Tile, PLAN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _shelve(point: Point, tile: Tile, PLAN: tl.constexpr) -> None:
-    """Put c3 and e3 away. First derivatives do without them, and need their registers."""
+def _spill(point: Point, tile: Tile, PLAN: tl.constexpr) -> None:
+    """Spill c3 and e3 to memory. First derivatives do without them, and need the registers."""
     write(tile.exchange + PLAN.block, point.c[3], point.c[3].shape[0], PLAN)
     write(tile.exchange + 2 * PLAN.block, point.e[3], point.e[3].shape[0], PLAN)
     tl.debug_barrier()
 
 
 @triton.jit
-def _unshelved(point: Point, tile: Tile, PLAN: tl.constexpr) -> Point:
+def _reloaded(point: Point, tile: Tile, PLAN: tl.constexpr) -> Point:
     state, time, c, e, m = point
     c3 = read(tile.exchange + PLAN.block, c[0].shape[0], c[0].shape[0], PLAN)
     e3 = read(tile.exchange + 2 * PLAN.block, e[0].shape[0], e[0].shape[0], PLAN)

@@ -13,7 +13,7 @@ class Tile(NamedTuple):
     gradients: tl.tensor
     """The program's own sums, laid out like `weights`."""
     exchange: tl.tensor
-    """Room for one block, through which a wide one is taken a chunk at a time."""
+    """Room for three blocks: a wide one that is taken a chunk at a time, and two spilled ones."""
     context: tl.tensor
     context_gradients: tl.tensor
     scales: tl.tensor
