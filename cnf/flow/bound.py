@@ -1,18 +1,13 @@
-"""One call of a flow: its fields bound to routes, and its transform, solves and base combined."""
+"""One call of a flow: its transform, solves and base, combined for each chunk of the batch."""
 
 import math
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from itertools import pairwise
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from cnf.calculus.algebra import add, subtract
-from cnf.calculus.diagnostics import DerivativeError
 from cnf.calculus.directions import (
     UNDEFINED_DERIVATIVE,
     as_jet,
@@ -23,16 +18,10 @@ from cnf.calculus.directions import (
 )
 from cnf.calculus.jet import Frame, Jet, Value
 from cnf.calculus.memory import how_many_fit, reusing_memory
-from cnf.calculus.soundness import CUT_GRAPH
-from cnf.errors import where_and_why
-from cnf.fields import own_block
-from cnf.fields.audit import refuse_kinks
-from cnf.fields.base import TRIAL_FRACTION, Block
 from cnf.fields.box import Bounds, entered
-from cnf.fields.general import general_block
 from cnf.flow import backends
 from cnf.flow.bases import base_derivatives, base_log_prob, outside_base
-from cnf.flow.box_checks import check_field
+from cnf.flow.bound_fields import BoundFields, Need
 from cnf.flow.data_space import DataSpace
 from cnf.flow.dynamics import (
     Density,
@@ -51,13 +40,7 @@ from cnf.flow.integrator import Integrator
 from cnf.flow.query import Flow, Query, edges_of
 from cnf.flow.results import DirectionalDerivatives, TrainingPass, Transport
 from solvers import NonFiniteError, SolverError
-from solvers.settings import numbers_in
 from solvers.trusted import detach
-
-Need = Literal["velocity", "divergence", "derivatives"]
-"""The most that a call needs of a field: its velocity, the exact divergence, or that one's jets."""
-
-_MOST_AUDITED_SAMPLES = 4096
 
 
 class BoundFlow:
@@ -73,41 +56,21 @@ class BoundFlow:
         if flow.transform is not None:
             self.data = DataSpace(flow.transform, query.event, kernel)
         self.ends = None if flow.space is None else Bounds(flow.space, query.x)
-        with self._explaining_labels():
-            blocks = [self._bind(field, index, need) for index, field in enumerate(flow.blocks)]
-            self._check_space(blocks)
-        if query.context is not None and not any(block.encode_context for block in blocks):
-            raise ValueError(
-                "A context was passed, but the field takes none; "
-                "use cnf.MLP(context_dim=...) or a field(t, z, context)."
-            )
-        if query.context_like_labels:
-            self._check_labels(blocks)
-        if flow.compiled and not all(map(backends.can_compile, blocks)):
-            self._warn_once(
-                "compile=True compiles a cnf.MLP, a cnf.PairField or a plain nn.Sequential of "
-                "linear layers and smooth activations; other fields run eagerly."
-            )
-        self.faults = [block.faults for block in blocks if block.faults is not None]
-        self.kinks = [kink for faults in self.faults for kink in faults.kinks]
-        self.switches = any(faults.switches for faults in self.faults)
-        self.width = max(block.width for block in blocks)
+        self.fields = BoundFields(flow, query, need)
         self.integrator = Integrator(
-            blocks,
+            self.fields.blocks,
             edges_of(flow),
             flow.solver,
             flow.compiled,
             flow.memory_budget,
             flow._builds_quickly,
         )
-        if need == "derivatives":
-            self._require_derivatives()
 
     def training_pass(self, dynamics: Density) -> TrainingPass:
         """Return log p and any regularisers. The query's rows, if it has any, are the probes."""
         query = self.query
-        self._require_whole_graph()
-        self._warn_of_kinks()
+        self.fields.require_whole_graph()
+        self.fields.warn_of_kinks()
         rows = len(query.rows[0]) if query.rows else query.x.shape[1] if dynamics.regularize else 1
         log_prob, *penalties = map(query.scalars, self._run(self._log_prob, dynamics, rows=rows))
         return TrainingPass(log_prob, *(penalties or (None, None)))
@@ -115,7 +78,7 @@ class BoundFlow:
     def log_prob(self) -> Tensor:
         """Return log p by the exact trace."""
         (log_prob,) = self._run(self._log_prob, Density())
-        return self.query.scalars(self._warn_when_differentiated(log_prob))
+        return self.query.scalars(self.fields.warn_when_differentiated(log_prob))
 
     def jets(self, frame: Frame, *, rate: bool = False) -> DirectionalDerivatives:
         """Return log p's derivatives along the query's rows, or else along the axes.
@@ -131,11 +94,11 @@ class BoundFlow:
                 self._jets, frame, rate, step, rows=1 + step + frame.rows(step)
             )
         except NonFiniteError as error:
-            if self.faults:
+            if self.fields.faults:
                 error.add_note(f"If the field is finite there, note that {UNDEFINED_DERIVATIVE}.")
             raise
         log_prob_dt = query.scalars(rows.pop()) if rate else None
-        if self.faults:
+        if self.fields.faults:
             require_defined(log_prob, rows[-1].T)
         first, *others = (row.reshape(*query.lead, row.shape[1]) for row in rows)
         second = others[0] if others else first[..., :0]
@@ -165,7 +128,9 @@ class BoundFlow:
 
     def from_base_with_log_prob(self) -> tuple[Tensor, Tensor]:
         x, log_prob = self._run(self._from_base_with_log_prob)
-        return self.query.points(x), self.query.scalars(self._warn_when_differentiated(log_prob))
+        return self.query.points(x), self.query.scalars(
+            self.fields.warn_when_differentiated(log_prob)
+        )
 
     def velocity(self) -> Tensor:
         return self.query.points(*self._run(self._velocity))
@@ -291,135 +256,23 @@ class BoundFlow:
         """Wrap the ends of paths, and put back any that the solver's error took past a wall."""
         return z if self.ends is None else self.ends.put_back(z)
 
-    # Binding and chunking.
-
-    def _bind(self, field: Any, index: int, need: Need) -> Block:
-        """Bind a field to its own route, or else audit it within its span of time."""
-        flow, query, divergence = self.flow, self.query, need != "velocity"
-        if (block := own_block(field, query.event, divergence=divergence)) is not None:
-            return block
-        _, trial = next(replace(query, x=detach(query.x)).chunks(_MOST_AUDITED_SAMPLES))
-        start, stop = edges_of(flow)[index : index + 2]
-        t = detach(trial.t) if isinstance(trial.t, Tensor) else trial.x.new_full((), trial.t)
-        t = t.clamp(start, stop)
-        t = t[:, None] if t.ndim else t
-        times = (t, start + TRIAL_FRACTION * (t - start))
-        options = {"divergence": divergence, "smooth_only": need == "derivatives"}
-        with self._explaining_chunks(trial, audited=True):
-            return general_block(field, query.event, times, trial.x, trial.context, **options)
-
-    def _check_space(self, blocks: list[Block]) -> None:
-        flow, x = self.flow, self.query.x
-        if flow.space is None:
-            return
-        spans = pairwise(edges_of(flow))
-        for field, block, (start, stop) in zip(flow.blocks, blocks, spans, strict=True):
-            t = x.new_full((), start + TRIAL_FRACTION * (stop - start))
-            check_field(block, flow.space, t, x, self.query.context, name=type(field).__name__)
+    # Chunking.
 
     def _run(self, method: Callable[..., Parts], *options: Any, rows: int = 1) -> Parts:
         """Join a method's results for each chunk. A sample takes `rows` times a block's width."""
         pieces = []
         for start, chunk in self.query.chunks(self._how_many_fit(rows)):
-            widest = 0 if self.flow.compiled else len(chunk.x) * rows * self.width
+            widest = 0 if self.flow.compiled else len(chunk.x) * rows * self.fields.width
             room = reusing_memory(widest, chunk.x)
             try:
-                with room, self._explaining_chunks(chunk, audited=bool(self.faults)):
+                with room, self.fields.explaining_chunks(chunk, audited=bool(self.fields.faults)):
                     pieces.append(method(chunk, *options))
             except SolverError as error:
                 raise error.renumbered(start) if start else error from None
         return pieces[0] if len(pieces) == 1 else tuple(map(torch.cat, zip(*pieces, strict=True)))
 
     def _how_many_fit(self, rows: int) -> int:
-        return how_many_fit(rows * self.width, self.query.x, self.flow.memory_budget)
-
-    @contextmanager
-    def _explaining_chunks(self, chunk: Query, *, audited: bool) -> Iterator[None]:
-        """Add a note to the errors of a user's field that was given only part of the batch."""
-        try:
-            yield
-        except (RuntimeError, ValueError) as error:
-            size, batch = len(chunk.x), len(self.query.x)
-            if audited and size < batch and not isinstance(error, SolverError | DerivativeError):
-                error.add_note(
-                    f"The field was given {size:,} of the {batch:,} points; if it closes over a "
-                    "tensor with one row for each point, pass that as context= instead."
-                )
-            raise
-
-    def _check_labels(self, blocks: list[Block]) -> None:
-        """Catch a context of one entry for each point, unless it passes for shared features."""
-        context = self.query.context
-        assert context is not None
-        with self._explaining_labels():
-            for block in blocks:
-                block.context(context[:1])
-        if not context.is_floating_point():
-            self._warn_once(self._on_labels())
-
-    @contextmanager
-    def _explaining_labels(self) -> Iterator[None]:
-        try:
-            yield
-        except (RuntimeError, ValueError, IndexError) as error:
-            context = self.query.context
-            if context is None or isinstance(error, DerivativeError):
-                raise
-            if self.query.context_like_labels:
-                reason = f"The field raised{where_and_why(error)}."
-                raise ValueError(f"{self._on_labels()} {reason}") from error
-            error.add_note(
-                f"The field gets the context as (batch, {context.shape[1]}) in {context.dtype}, "
-                "since a context's last axis counts as its features."
-            )
-            raise
-
-    def _on_labels(self) -> str:
-        return (
-            f"The context has shape {self.query.lead}, and its last axis counts as features; for "
-            "one label or number for each point, pass context[..., None], or its one-hot encoding."
-        )
-
-    # What the audits found.
-
-    def _require_derivatives(self) -> None:
-        """Refuse a field for which derivatives of log p would be wrong, and warn of any doubt."""
-        self._require_whole_graph()
-        refuse_kinks(self.kinks)
-        self._warn_of_kinks()
-        solver = self.flow.solver
-        too_tight = solver.adaptive and max(numbers_in((solver.rtol, solver.atol))) < 1e-6
-        if too_tight and self.query.x.dtype == torch.float32:
-            self._warn_once(
-                "In float32, tolerances under 1e-6 cost many steps and make derivatives no better; "
-                "call flow.double(), or loosen them."
-            )
-
-    def _require_whole_graph(self) -> None:
-        if any(faults.cut for faults in self.faults):
-            raise DerivativeError(f"The field {CUT_GRAPH}")
-
-    def _warn_of_kinks(self) -> None:
-        if self.kinks:
-            self._warn_once(
-                f"The field has a kink in {', '.join(self.kinks)}, so gradients miss the moving "
-                "time at which a path crosses it; use a smooth activation such as SiLU or tanh."
-            )
-        elif self.switches:
-            self._warn_once(
-                "The field compares values computed from z, so derivatives are wrong unless its "
-                "branches join smoothly; if they do not, use a smooth function such as SiLU."
-            )
-
-    def _warn_when_differentiated(self, log_prob: Tensor) -> Tensor:
-        if (self.kinks or self.switches) and log_prob.requires_grad:
-            log_prob.register_hook(lambda _: self._warn_of_kinks())
-        return log_prob
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self.flow._warned:
-            self.flow._warned.add(message)
-            warnings.warn(message, stacklevel=2)
+        return how_many_fit(rows * self.fields.width, self.query.x, self.flow.memory_budget)
 
 
 def _masked(values: Tensor, mask: Tensor | None, fill: float) -> Tensor:
