@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -245,7 +245,7 @@ def _derivatives(basis: int, count: int) -> list:
     return [np.linalg.matrix_power(first, order).tolist() for order in range(count)]
 
 
-def _new_axis(u: Value) -> Value:
+def _new_axis(u: Value) -> Any:
     """Insert an axis of length 1 before those of the links and the batch."""
     return linear_map(lambda part: part.unsqueeze(-3), u, broadcasts=True)
 
