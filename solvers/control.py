@@ -1,18 +1,12 @@
-"""Step size control, on the host and in units of progress, and the failures that it detects."""
+"""Step size control, on the host and in units of progress."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from solvers._torch_compat import has_values, is_forward_mode
-from solvers.errors import (
-    ConvergenceError,
-    MaxStepsError,
-    NonFiniteError,
-    SolverError,
-    StepUnderflowError,
-)
+from solvers._torch_compat import is_forward_mode
+from solvers.failures import require_finite, require_values, too_many_steps, underflow
 from solvers.methods.runge_kutta import Step
 from solvers.problem import Problem
 from solvers.settings import Stepping
@@ -128,69 +122,6 @@ def scaled_errors(step: Step, scale: State) -> State:
     return tuple(part.abs() + per_sample(step.unsolved, part) for part in errors)
 
 
-def require_finite(problem: Problem, progress: float, *states: State) -> None:
-    """Raise a `NonFiniteError` that names the samples in which any state is not finite."""
-    samples = sorted({sample for state in states for sample in problem.norm.non_finite(state)})
-    if samples:
-        raise non_finite(problem, progress, samples)
-
-
-def non_finite(problem: Problem, progress: float, samples: list[int]) -> SolverError:
-    return NonFiniteError(
-        "The state or its derivative is NaN or infinite",
-        "check the inputs and the weights, and look for an operation that is singular there, "
-        "such as the derivative of a norm or a square root at zero",
-        problem.span.time_of(samples[0], progress),
-        samples,
-    )
-
-
-def underflow(
-    problem: Problem, progress: float, samples: list[int], report: str = ""
-) -> SolverError:
-    """The error for steps that cannot be short enough. `report` is another library's own."""
-    return StepUnderflowError(
-        "The step size shrank to nothing" + (f" ({report})" if report else ""),
-        "if the solution blows up there, end the span earlier or bound f; if the problem is "
-        "stiff, use method='kvaerno5' and an atol below its smallest values",
-        problem.span.time_of(samples[0] if samples else 0, progress),
-        samples,
-    )
-
-
-def too_many_steps(
-    problem: Problem, solver: Stepping, progress: float, samples: list[int]
-) -> SolverError:
-    return MaxStepsError(
-        f"The solve used up max_steps={solver.max_steps}",
-        f"raise max_steps, loosen rtol={solver.rtol} and atol={solver.atol}, "
-        "or use method='kvaerno5' if the problem is stiff",
-        problem.span.time_of(samples[0] if samples else 0, progress),
-        samples,
-    )
-
-
-def unsolved(problem: Problem, progress: float, samples: list[int]) -> SolverError:
-    return ConvergenceError(
-        "Newton's method found no solution for an implicit step",
-        "take shorter steps there, or let them adapt",
-        problem.span.time_of(samples[0], progress),
-        samples,
-    )
-
-
 def _read(value: Tensor) -> float:
     require_values(value)
     return value.item()
-
-
-def require_values(
-    tensor: Tensor,
-    reader: str = "Adaptive steps read their error",
-    remedy: str = "set steps on the Solver",
-) -> None:
-    if not has_values(tensor):
-        raise ValueError(
-            f"{reader} on the host, which cannot be done under vmap, on meta tensors or while a "
-            f"graph is traced or captured: {remedy}."
-        )

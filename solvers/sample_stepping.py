@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from solvers import control, sample_control
+from solvers import failures, sample_control
 from solvers.errors import NonFiniteError, SolverError
 from solvers.events import Event, find_crossing
 from solvers.methods.runge_kutta import Step
@@ -163,13 +163,13 @@ class _Run:
                 time = problem.span.time_of(samples[0], at)
                 error: SolverError = NonFiniteError("The event is NaN", remedy, time, samples)
             elif kind == sample_control.TOO_MANY_STEPS:
-                error = control.too_many_steps(problem, self.solver, at, samples)
+                error = failures.too_many_steps(problem, self.solver, at, samples)
             elif kind == sample_control.UNDERFLOW:
-                error = control.underflow(problem, at, samples)
+                error = failures.underflow(problem, at, samples)
             elif kind == sample_control.UNSOLVED:
-                error = control.unsolved(problem, at, samples)
+                error = failures.unsolved(problem, at, samples)
             else:
-                error = control.non_finite(problem, at, samples)
+                error = failures.non_finite(problem, at, samples)
             errors.append(error)
         return tuple(errors)
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from solvers import events, probes
-from solvers._torch_compat import can_read, is_forward_mode, is_transformed
+from solvers._torch_compat import can_read
 from solvers.adjoints.base import Adjoint, Piece
 from solvers.adjoints.discrete import Checkpoint, Direct
 from solvers.callee import Callee
-from solvers.control import require_values
-from solvers.errors import AdjointError, warn
+from solvers.errors import warn
+from solvers.failures import require_plain_autograd, require_values
 from solvers.jumps import as_jumps, cut, precision
 from solvers.options import Solver
 from solvers.problem import BufferGuard, Field, Problem, Stats
@@ -156,11 +156,7 @@ def _check_steps(piece: Piece) -> None:
     has_event = piece.stops is not None and piece.stops.event is not None
     if has_event or solver.scheme.implicit:
         name = "An event" if has_event else f"method={solver.method!r}"
-        if is_transformed() or is_forward_mode():
-            raise AdjointError(
-                f"{name} does not work under torch.func transforms or in forward mode: "
-                "use torch.autograd.grad."
-            )
+        require_plain_autograd(name, "use torch.autograd.grad")
         require_values(piece.y0[0], f"{name} reads its progress", "solve outside of that")
     elif piece.stops is not None:
         require_values(piece.y0[0], "Steps per sample are read", "share the times, and set steps")

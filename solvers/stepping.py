@@ -5,14 +5,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from solvers.control import (
-    STRETCH,
-    Controller,
-    require_finite,
-    require_values,
-    scaled_errors,
-    unsolved,
-)
+from solvers.control import STRETCH, Controller, scaled_errors
+from solvers.failures import require_finite, require_values, unsolved
 from solvers.methods.runge_kutta import Step
 from solvers.methods.tableau import Tableau
 from solvers.probes import JumpWatch

@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from solvers import backends
-from solvers._torch_compat import can_read, is_forward_mode, is_transformed
+from solvers._torch_compat import can_read
 from solvers.adjoints.base import Adjoint, Piece
 from solvers.adjoints.closure_check import Pullback, Sources, real_size, shaped_like
 from solvers.adjoints.discrete import Direct
 from solvers.checkpoint import assert_reproduced
 from solvers.control import DIFFERENTIATED_STEP
 from solvers.errors import AdjointError, ReconstructionError, warn
+from solvers.failures import require_plain_autograd
 from solvers.problem import Problem, Stats
 from solvers.settings import Grid, Stepping, check_size, numbers_in
 from solvers.state import (
@@ -154,11 +155,7 @@ def _integrate(piece: Piece, options: Backsolve) -> tuple[State, State, Ending |
 
 
 def _require_support(piece: Piece) -> None:
-    if is_transformed() or is_forward_mode():
-        raise AdjointError(
-            "adjoint='backsolve' does not work under torch.func transforms or in forward mode: "
-            "use adjoint='direct'."
-        )
+    require_plain_autograd("adjoint='backsolve'", "use adjoint='direct'")
     if isinstance(piece.solver.control, Grid) and piece.stops is not None:
         raise AdjointError(
             "adjoint='backsolve' cannot retrace a Grid with an event or with times per sample: "

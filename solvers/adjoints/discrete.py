@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from solvers import backends
-from solvers._torch_compat import is_forward_mode, is_transformed
 from solvers.adjoints.base import Adjoint, Piece
 from solvers.adjoints.closure_check import ClosureCheck
 from solvers.checkpoint import Checkpoints
 from solvers.compiler import StepCompiler
 from solvers.errors import AdjointError
+from solvers.failures import require_plain_autograd
 from solvers.methods.runge_kutta import TABLEAUS
 from solvers.problem import Field
 from solvers.replay_state import modules_of
@@ -77,11 +77,7 @@ def _refusing_gradients(
     field: Field, inputs: list[Tensor | float]
 ) -> Callable[[Tensor, State], State]:
     """The field for a back end without gradients, which raises if anything needs one."""
-    if is_transformed() or is_forward_mode():
-        raise AdjointError(
-            "SciPy's methods do not work under torch.func transforms or in forward mode: "
-            "use 'tsit5' with adjoint='direct'."
-        )
+    require_plain_autograd("A method of SciPy's", "use 'tsit5' with adjoint='direct'")
     if not torch.is_grad_enabled():
         return field
     if any(isinstance(x, Tensor) and x.requires_grad for x in inputs):

@@ -8,7 +8,8 @@ import numpy as np
 import scipy.integrate
 import torch
 
-from solvers.control import Controller, require_finite, too_many_steps, underflow
+from solvers.control import Controller
+from solvers.failures import require_finite, too_many_steps, underflow
 from solvers.probes import JumpWatch
 from solvers.problem import Problem
 from solvers.settings import Stepping, numbers_in

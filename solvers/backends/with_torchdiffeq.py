@@ -6,9 +6,8 @@ import torch
 import torchdiffeq
 from torch import Tensor
 
-from solvers._torch_compat import has_values, is_forward_mode, is_transformed
-from solvers.control import Controller, require_finite
-from solvers.errors import AdjointError
+from solvers.control import Controller
+from solvers.failures import require_finite, require_plain_autograd, require_values
 from solvers.probes import JumpWatch
 from solvers.settings import Stepping
 from solvers.state import State, flatten, is_recorded, unflatten
@@ -19,18 +18,10 @@ from solvers.trusted import detach
 
 def integrate(stepper: Stepper, y0: State, solver: Stepping, saves: SaveTimes) -> Outcome:
     """The final state, and the state at each save time."""
-    like = y0[0]
-    if not has_values(like):
-        raise ValueError(
-            f"method={solver.method!r} reads tensors on the host, which cannot be done under "
-            "vmap, on meta tensors or while a graph is traced or captured: "
-            "use 'rk4' or 'tsit5' with steps."
-        )
-    if solver.steps is None and (is_transformed() or is_forward_mode()):
-        raise AdjointError(
-            f"method={solver.method!r} does not work under torch.func transforms or in forward "
-            "mode: use 'tsit5' with adjoint='direct'."
-        )
+    like, name = y0[0], f"method={solver.method!r}"
+    require_values(like, f"{name} reads tensors", "use 'rk4' or 'tsit5' with steps")
+    if solver.steps is None:
+        require_plain_autograd(name, "use 'tsit5' with adjoint='direct'")
     wanted = [0.0, 1.0, *saves.shared_progress(str(solver.method))]
     stops, rows = torch.tensor(wanted, dtype=like.dtype).unique(return_inverse=True)
     stops = stops.to(like.device)

@@ -17,7 +17,7 @@ from cnf.flow.backends.cpu_kernel.network import network_of
 from cnf.flow.backends.cpu_kernel.structures import Job, Method, Parameter, Part, Steps, Task
 from cnf.flow.backends.fused import Record, packed_scales
 from cnf.flow.dynamics import Density, DensityJets, Inputs, Parts, Position, System
-from solvers.control import require_finite, too_many_steps, underflow
+from solvers.failures import require_finite, too_many_steps, underflow
 from solvers.options import Solver
 from solvers.problem import Problem, Stats
 from solvers.state import SampleNorm
