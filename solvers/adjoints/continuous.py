@@ -16,8 +16,8 @@ from torch import Tensor
 from solvers import backends
 from solvers._torch_compat import can_read
 from solvers.adjoints.base import Adjoint, Piece
-from solvers.adjoints.closure_check import Pullback, Sources, real_size, shaped_like
 from solvers.adjoints.discrete import Direct
+from solvers.adjoints.sources import Pullback, Sources, real_size, shaped_like
 from solvers.checkpoint import assert_reproduced
 from solvers.control import DIFFERENTIATED_STEP
 from solvers.errors import AdjointError, ReconstructionError, warn
