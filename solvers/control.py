@@ -10,15 +10,28 @@ from solvers.failures import require_finite, require_values, too_many_steps, und
 from solvers.methods.runge_kutta import Step
 from solvers.problem import Problem
 from solvers.settings import Stepping
-from solvers.state import State, combine, detached, is_recorded, per_sample, true_indices
+from solvers.state import (
+    State,
+    combine,
+    detached,
+    difference,
+    is_recorded,
+    per_sample,
+    true_indices,
+)
 
 # Tolerances bound the state but not its gradient, which can vary where the state does not.
 DIFFERENTIATED_STEP = 0.1
 
 # Lets the last step absorb the rounding in a sum of equal steps.
 STRETCH = 1 + 1e-9
-FALLBACK_PROBE = 1e-4
 SMALLEST_STEP = 1e-30
+# In roundings of the progress: a shorter step has stalled, and NaN in a shorter one is final.
+STALLED_STEP, SHORT_STEP = 4, 64
+# The first step's probe has a fixed length where the state or its slope is negligible.
+FALLBACK_PROBE, NEGLIGIBLE = 1e-4, 1e-5
+# The floor under an error or a derivative that a step size is divided by.
+SMALLEST_ERROR = 1e-15
 # A controller remembers no error as smaller than this, or one exact step would shrink the next.
 SMALLEST_REMEMBERED = 1e-4
 
@@ -63,13 +76,13 @@ class Controller:
             require_finite(problem, 0.0, y0, slope)
         if self._duration == 0:
             return 1.0
-        probe = 0.01 * distance / speed if min(distance, speed) > 1e-5 else FALLBACK_PROBE
+        probe = 0.01 * distance / speed if min(distance, speed) > NEGLIGIBLE else FALLBACK_PROBE
         probe = min(1.0, probe) if probe > SMALLEST_STEP else FALLBACK_PROBE
         ahead = problem.evaluate(probe, combine(y0, [slope], [1.0], probe * factor))
-        bend = measure(tuple(map(torch.sub, ahead, slope))) * abs(factor) / probe
+        bend = measure(difference(ahead, slope)) * abs(factor) / probe
         if not math.isfinite(speed + bend):
             return probe
-        return min(1.0, 100 * probe, (0.01 / max(speed, bend, 1e-15)) ** (1 / self.order))
+        return min(1.0, 100 * probe, (0.01 / max(speed, bend, SMALLEST_ERROR)) ** (1 / self.order))
 
     def worst_ratio(self, errors: State) -> float:
         """The worst sample's error, in tolerances: a step's one host read. NaN becomes infinity."""
@@ -82,7 +95,7 @@ class Controller:
     def next_size(self, size: float, ratio: float) -> float:
         """The size of the next attempt, after one whose error was `ratio` times the tolerance."""
         rule = self.solver.controller
-        growth = rule.growth((max(ratio, 1e-15), *self._remembered), self.order)
+        growth = rule.growth((max(ratio, SMALLEST_ERROR), *self._remembered), self.order)
         limit = rule.safety if ratio > 1 else 1.0 if self._just_rejected else rule.max_growth
         self._just_rejected = ratio > 1
         if ratio <= 1:
@@ -92,11 +105,11 @@ class Controller:
     def begin_attempt(self, progress: float, size: float, *, stalled: bool = False) -> None:
         """Count an attempt at a step, or raise the reason why the solve cannot go on."""
         self._attempts += 1
-        stalled = stalled or size < max(4 * math.ulp(progress), SMALLEST_STEP)
+        stalled = stalled or size < max(STALLED_STEP * math.ulp(progress), SMALLEST_STEP)
         exhausted = self._attempts > self.solver.max_steps
         # A long trial step may leave the domain of f, so NaN is final only in a very short one.
         nan_is_final = (
-            self._errors is self._failed_errors and size < 64 * self._resolution * progress
+            self._errors is self._failed_errors and size < SHORT_STEP * self._resolution * progress
         )
         if not (stalled or exhausted or nan_is_final):
             return

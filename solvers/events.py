@@ -9,7 +9,7 @@ from torch import Tensor
 
 from solvers.errors import AdjointError
 from solvers.problem import Field, Stats
-from solvers.state import State, combine, detached, select, true_indices
+from solvers.state import State, combine, detached, inner_product, select, true_indices
 from solvers.structure import Structure
 from solvers.trusted import LimitedOrder, detach
 
@@ -151,5 +151,4 @@ def _rate(event: Event, t: Tensor, y: State, velocity: State) -> Tensor:
     if not value.requires_grad:
         return torch.zeros_like(value)
     rate, *gradient = torch.autograd.grad(value.sum(), inputs, materialize_grads=True)
-    products = [(g * v).reshape(len(t), -1) for g, v in zip(gradient, velocity, strict=True)]
-    return detach(rate.to(value.dtype) + torch.cat(products, dim=1).sum(dim=1, keepdim=True))
+    return detach(rate.to(value.dtype) + inner_product(tuple(gradient), velocity, len(t))[:, None])

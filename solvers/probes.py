@@ -12,7 +12,7 @@ from solvers._torch_compat import can_read
 from solvers.errors import warn
 from solvers.problem import Problem
 from solvers.replay_state import RandomState
-from solvers.state import SampleNorm, State, detached, flatten, select
+from solvers.state import SampleNorm, State, detached, difference, flatten, select
 from solvers.times import Span, Time, is_coarse
 
 # A step holds a jump if f changes by this much of itself, and this much faster than on either side.
@@ -44,7 +44,7 @@ def mixes_samples(problem: Problem, y0: State, *, own_times: bool = False) -> bo
     for kept in torch.as_tensor(_halves(batch), device=mixed.device):
         at = progress + _LATER * ~kept[:, None] if own_times else progress
         found = slope(at, select(kept, near, moved))
-        mixed |= kept & ~(problem.norm(tuple(map(torch.sub, found, expected))) <= rounding)
+        mixed |= kept & ~(problem.norm(difference(found, expected)) <= rounding)
     return bool((mixed & rounding.isfinite()).any())
 
 
@@ -127,7 +127,7 @@ class JumpWatch:
         self, length: float | Tensor, before: State, after: State, taken: Tensor | None = None
     ) -> None:
         before, after = detached(before), detached(after)
-        change = self._norm(tuple(map(torch.sub, after, before)))
+        change = self._norm(difference(after, before))
         rate, large = change / length, change > _JUMP_SIZE * self._norm(after)
         unknown = torch.full_like(rate, math.inf)
         first, middle, was_large = old = self._rates or (unknown, unknown, large & False)

@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage, strided
 
 from solvers._torch_compat import has_memory, versions
 from solvers.callee import Callee
-from solvers.state import SampleNorm, State, Tolerance, combine
+from solvers.state import SampleNorm, State, Tolerance, combine, difference
 from solvers.structure import Structure
 from solvers.times import Progress, Span
 from solvers.trusted import detach
@@ -125,7 +125,7 @@ class Problem:
     def _extrapolate(self, progress: Progress, excess: Progress, y: State) -> State:
         """The slope past the span's end, where f may be undefined, to fifth order from within."""
         last, *earlier = (self.evaluate(progress - back * excess, y) for back in range(5))
-        changes = [tuple(map(torch.sub, slope, last)) for slope in earlier]
+        changes = [difference(slope, last) for slope in earlier]
         return combine(last, changes, (-10.0, 10.0, -5.0, 1.0), 1.0)
 
 

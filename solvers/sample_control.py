@@ -1,4 +1,8 @@
-"""Step control for each sample on its own: `control.py` with tensors in place of numbers."""
+"""Step control for each sample on its own: `control.py` with tensors in place of numbers.
+
+The two share their constants but not their code: a shared step's rule runs on Python's floats,
+which cost far less than operations on tensors.
+"""
 
 import math
 
@@ -9,15 +13,19 @@ from solvers._torch_compat import is_forward_mode
 from solvers.control import (
     DIFFERENTIATED_STEP,
     FALLBACK_PROBE,
+    NEGLIGIBLE,
+    SHORT_STEP,
+    SMALLEST_ERROR,
     SMALLEST_REMEMBERED,
     SMALLEST_STEP,
+    STALLED_STEP,
     STRETCH,
     scaled_errors,
 )
 from solvers.methods.runge_kutta import Step
 from solvers.problem import Problem
 from solvers.settings import PID, Grid, Stepping
-from solvers.state import State, cast, combine, detached, is_recorded
+from solvers.state import State, cast, combine, detached, difference, is_recorded
 from solvers.trusted import detach
 
 NON_FINITE, UNDERFLOW, TOO_MANY_STEPS, UNSOLVED = 1, 2, 3, 4
@@ -50,7 +58,10 @@ class SampleControl:
         return False
 
     def _norm(self, state: State) -> Tensor:
-        return cast(self.problem.norm(state)[:, None], self._zeros.dtype)
+        return self._column(self.problem.norm(state))
+
+    def _column(self, values: Tensor) -> Tensor:
+        return cast(values[:, None], self._zeros.dtype)
 
 
 class FixedControl(SampleControl):
@@ -72,7 +83,7 @@ class FixedControl(SampleControl):
         return self._grid.gather(1, following.clamp(max=self._grid.shape[1] - 1))
 
     def error_ratio(self, step: Step) -> Tensor:
-        ratio = self._norm(tuple(0 * part for part in detached(step.after + step.stages[-1])))
+        ratio = self._column(self.problem.norm.zero_if_finite(step.after + step.stages[-1]))
         return ratio if step.unsolved is None else ratio + step.unsolved
 
     def learn(self, progress: Tensor, end: Tensor, ratio: Tensor) -> Tensor:
@@ -121,7 +132,7 @@ class AdaptiveControl(SampleControl):
 
     def learn(self, progress: Tensor, end: Tensor, ratio: Tensor) -> Tensor:
         rule, accepted = self._rule, ratio <= 1
-        error = ratio.nan_to_num(math.inf, math.inf).clamp(min=1e-15)
+        error = ratio.nan_to_num(math.inf, math.inf).clamp(min=SMALLEST_ERROR)
         growth = (self._zeros + rule.growth((error, *self._remembered), self._order)).nan_to_num()
         limit = torch.where(accepted, self._limit, rule.safety)
         self._size = (end - progress) * growth.clamp(min=rule.min_growth).minimum(limit)
@@ -135,14 +146,15 @@ class AdaptiveControl(SampleControl):
     def failures(self, progress: Tensor, ratio: Tensor, attempts: int) -> Tensor:
         size = self._size
         assert size is not None
-        stalled = size < (4 * torch.finfo(size.dtype).eps * progress).clamp(min=SMALLEST_STEP)
+        resolution = STALLED_STEP * torch.finfo(size.dtype).eps
+        stalled = size < (resolution * progress).clamp(min=SMALLEST_STEP)
         exhausted = attempts >= self.solver.max_steps
         failure = torch.where(stalled, UNDERFLOW, TOO_MANY_STEPS if exhausted else 0)
         # A long trial step may leave the domain of f, so NaN is final only in a very short one.
         return failure.masked_fill(self._is_short(size, progress) & ratio.isnan(), NON_FINITE)
 
     def _is_short(self, size: Tensor, progress: Tensor) -> Tensor:
-        resolution = 64 * torch.finfo(self.problem.span.dtype).eps
+        resolution = SHORT_STEP * torch.finfo(self.problem.span.dtype).eps
         return size.sub(progress, alpha=resolution) < SMALLEST_STEP
 
     def _set_largest(self) -> None:
@@ -163,9 +175,9 @@ class AdaptiveControl(SampleControl):
 
         distance, speed = measure(y0), measure(slope) * abs(problem.span.factor)
         probe = 0.01 * distance / speed
-        usable = (distance.minimum(speed) > 1e-5) & (probe > SMALLEST_STEP)
+        usable = (distance.minimum(speed) > NEGLIGIBLE) & (probe > SMALLEST_STEP)
         probe = torch.where(usable, probe.clamp(max=1), FALLBACK_PROBE)
         ahead = problem.evaluate(probe, combine(y0, [slope], [1.0], problem.size(0.0, probe)))
-        bend = measure(tuple(map(torch.sub, ahead, slope))) * abs(problem.span.factor) / probe
-        size = (0.01 / speed.maximum(bend).clamp(min=1e-15)) ** (1 / self._order)
+        bend = measure(difference(ahead, slope)) * abs(problem.span.factor) / probe
+        size = (0.01 / speed.maximum(bend).clamp(min=SMALLEST_ERROR)) ** (1 / self._order)
         return torch.where(size > 0, size.minimum(100 * probe).clamp(max=1), probe)

@@ -77,7 +77,7 @@ class _Run:
     def _finite_start(self, y0: State) -> tuple[State, State]:
         """The first state and slope. A sample in which either is NaN fails, and takes another's."""
         slope = self.stepper.slope(self.progress, y0)
-        bad = self.problem.norm(tuple(0 * part for part in detached(y0 + slope))).isnan()[:, None]
+        bad = self.problem.norm.zero_if_finite(y0 + slope).isnan()[:, None]
         if not bad.any():
             return y0, slope
         self.failure = self.failure.masked_fill(bad & self.active, sample_control.NON_FINITE)

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from solvers.checks import as_number, check_count, check_flag, check_size
 from solvers.methods import Method, find_method
 from solvers.methods.tableau import Tableau
 
@@ -77,7 +77,7 @@ class Grid:
         if isinstance(self.times, Tensor) and self.times.requires_grad:
             raise ValueError("A grid's times get no gradient: detach them.")
         times = _plain(self.times)
-        numbers = isinstance(times, tuple) and all(map(math.isfinite, map(_number, times)))
+        numbers = isinstance(times, tuple) and all(map(math.isfinite, map(as_number, times)))
         if not numbers or len(set(times)) < 2:
             raise ValueError(f"A grid needs two or more finite times, not {self.times!r}.")
         object.__setattr__(self, "times", tuple(sorted(set(map(float, times)))))
@@ -106,13 +106,12 @@ class Stepping:
             object.__setattr__(self, name, _plain(getattr(self, name)))
             for value in numbers_in(getattr(self, name)):
                 check_size(name, value, zero=name == "rtol")
-        _check_count("max_steps", self.max_steps)
+        check_count("max_steps", self.max_steps)
         if self.steps is not None:
-            _check_count("steps", self.steps)
+            check_count("steps", self.steps)
         if self.max_step_size is not None and self.max_step_size != math.inf:
             check_size("max_step_size", self.max_step_size)
-        if not isinstance(self.per_sample, bool):
-            raise ValueError(f"per_sample must be True or False, not {self.per_sample!r}.")
+        check_flag("per_sample", self.per_sample)
         if not isinstance(self.control, PID | Grid | None):
             raise ValueError(f"control must be a solvers.PID or a Grid, not {self.control!r}.")
         if method.backend and (self.per_sample or self.control):
@@ -162,22 +161,6 @@ def numbers_in(tolerance: Any) -> list[Any]:
         return [tolerance]
     entries = tolerance.values() if isinstance(tolerance, dict) else tolerance
     return [number for entry in entries for number in numbers_in(entry)]
-
-
-def check_size(name: str, value: object, *, zero: bool = False) -> None:
-    number = _number(value)
-    if not (0 < number < math.inf or (zero and number == 0)):
-        kind = "zero or a positive number" if zero else "a positive number"
-        raise ValueError(f"{name} must be {kind}, not {value!r}.")
-
-
-def _check_count(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be a positive integer, not {value!r}.")
-
-
-def _number(value: object) -> float:
-    return float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
 
 
 def _plain(value: Any) -> Any:

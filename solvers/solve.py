@@ -238,7 +238,7 @@ def _ended_early(piece: Piece, y: State, saved: State, end: End) -> tuple[State,
 def _is_traceable(solver: Solver, event: object) -> bool:
     """Whether a compiler can follow the solve, which it cannot if values steer it."""
     method, discrete = solver.scheme, isinstance(solver.differentiation, Direct | Checkpoint)
-    plain = solver.steps is not None and event is None and not (method.backend or method.implicit)
+    plain = solver.steps is not None and event is None and method.explicit
     return plain and (discrete or not torch.is_grad_enabled())
 
 

@@ -35,6 +35,11 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
+def as_real(x: Tensor) -> Tensor:
+    """A complex tensor with its two components on a new last axis, and a real one as it is."""
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
 def per_sample(values: Tensor, part: Tensor) -> Tensor:
     """A shared value, or one for each sample, shaped to broadcast against `part`."""
     if values.ndim == 0 or values.ndim == part.ndim:
@@ -46,6 +51,17 @@ def select(condition: Tensor, chosen: State, other: State) -> State:
     """Each sample from `chosen` where the condition holds, and otherwise from `other`."""
     pairs = zip(chosen, other, strict=True)
     return tuple(torch.where(per_sample(condition, a), a, b) for a, b in pairs)
+
+
+def difference(left: State, right: State) -> State:
+    return tuple(map(torch.sub, left, right))
+
+
+def inner_product(left: State, right: State, rows: int) -> Tensor:
+    """The inner product of two states: of each sample if `rows` is the batch, or one of all."""
+    pairs = zip(left, right, strict=True)
+    products = [(a * b).reshape(rows, a.numel() // max(rows, 1)) for a, b in pairs]
+    return torch.cat(products, dim=1).sum(dim=1)
 
 
 def combine(
@@ -119,9 +135,13 @@ class SampleNorm:
         sizes = self(state)
         return sizes.max() if sizes.numel() else sizes.sum()
 
+    def zero_if_finite(self, state: State) -> Tensor:
+        """NaN for each sample that holds NaN or infinity, and zero for the others."""
+        return self(tuple(detach(part) * 0 for part in state))
+
     def non_finite(self, state: State) -> list[int]:
         """The samples that hold NaN or infinity."""
-        return true_indices(self(tuple(detach(part) * 0 for part in state)).isnan())
+        return true_indices(self.zero_if_finite(state).isnan())
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from solvers._torch_compat import pytree
-from solvers.state import State, Tolerance, batch_size
+from solvers.state import State, Tolerance, as_real, batch_size, cast
 
 
 class Structure:
@@ -88,7 +88,7 @@ class Structure:
             t = t.reshape(())
         elif self._own_times and not t.ndim:
             t = t.expand(self.batch or 0, 1)
-        return t if t.dtype == self.dtype else t.to(self.dtype)
+        return cast(t, self.dtype)
 
     def tolerance(self, rtol: object, atol: object, state: State) -> Tolerance:
         """Tolerances that are numbers or are nested as the state is, for each part."""
@@ -128,7 +128,7 @@ class Structure:
     def _for_solver(self, parts: Sequence[Tensor]) -> State:
         if self._plain:
             return tuple(parts)
-        real = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in parts]
+        real = [as_real(part) for part in parts]
         return tuple((x[None] if self._added_axis else x).to(self._inner) for x in real)
 
     def _conform(self, derivative: object, part: Tensor) -> Tensor:

@@ -238,7 +238,7 @@ def _place(time: Time, span: Span, rounding: float) -> tuple[Time, tuple[float, 
         slack = min(slack, _MOST_SLACK * abs(end - start))
     if not min(start, end) - slack <= time <= max(start, end) + slack:
         raise _outside(time, start, end)
-    progress = _clip((time - start) / (end - start)) if start != end else 0.0
+    progress = clipped((time - start) / (end - start)) if start != end else 0.0
     return progress, (progress, progress)
 
 
@@ -269,7 +269,7 @@ def bounded(progress: Tensor) -> tuple[Time, tuple[float, float]]:
     if not can_read(progress):
         return progress, (0.0, 1.0)
     values = detach(progress).nan_to_num() if progress.numel() else progress.new_zeros(1)
-    low, high = (_clip(value.item()) for value in values.aminmax())
+    low, high = (clipped(value.item()) for value in values.aminmax())
     return (low if low == high and _is_constant(progress) else progress), (low, high)
 
 
@@ -279,7 +279,8 @@ def _is_constant(tensor: Tensor) -> bool:
     return can_read(tensor) and not recorded and not is_forward_mode()
 
 
-def _clip(progress: float) -> float:
+def clipped(progress: float) -> float:
+    """The nearest progress within the span."""
     return min(1.0, max(0.0, progress))
 
 

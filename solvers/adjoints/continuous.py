@@ -19,11 +19,12 @@ from solvers.adjoints.base import Adjoint, Piece
 from solvers.adjoints.discrete import Direct
 from solvers.adjoints.sources import Pullback, Sources, real_size, shaped_like
 from solvers.checkpoint import assert_reproduced
+from solvers.checks import check_flag, check_size
 from solvers.control import DIFFERENTIATED_STEP
 from solvers.errors import AdjointError, ReconstructionError, warn
 from solvers.failures import require_plain_autograd
 from solvers.problem import Problem, Stats
-from solvers.settings import Grid, Stepping, check_size, numbers_in
+from solvers.settings import Grid, Stepping, numbers_in
 from solvers.state import (
     SampleNorm,
     State,
@@ -31,6 +32,7 @@ from solvers.state import (
     batch_size,
     detached,
     flatten,
+    inner_product,
     select,
     stack,
     true_indices,
@@ -71,8 +73,7 @@ class Backsolve(Adjoint):
             check_size("rtol", self.rtol, zero=True)
         if self.atol is not None:
             check_size("atol", self.atol)
-        if not isinstance(self.seminorm, bool):
-            raise ValueError(f"seminorm must be True or False, not {self.seminorm!r}.")
+        check_flag("seminorm", self.seminorm)
 
     def check(self, solver: Stepping) -> None:
         if solver.scheme.implicit:
@@ -217,7 +218,8 @@ def _gradients(
             if time is not None:
                 record.stats.evaluations += 1
                 velocity = field(record.span.time(stop.progress), stop.y)
-                in_times[index] = _inner_product(stop.cotangent, velocity, time).to(time.dtype)
+                gradient = inner_product(stop.cotangent, velocity, time.numel())
+                in_times[index] = gradient.reshape(time.shape).to(time.dtype)
     return [*adjoint, *in_times, *in_sources]
 
 
@@ -316,15 +318,6 @@ def _latest_first(record: _Record, cotangents: State) -> list[_Stop]:
 
     states, cotangents = (tuple(map(reordered, state)) for state in (record.saved, cotangents))
     return _stops(list(stacked), states, cotangents)
-
-
-def _inner_product(left: State, right: State, time: Tensor) -> Tensor:
-    """Summed over the batch for a shared time, and for each sample otherwise."""
-    rows = time.numel()
-    products = [
-        (a * b).reshape(rows, a.numel() // max(rows, 1)) for a, b in zip(left, right, strict=True)
-    ]
-    return torch.cat(products, dim=1).sum(dim=1).reshape(time.shape)
 
 
 def _count_of_steps(solver: Stepping) -> int | None:

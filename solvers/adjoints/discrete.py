@@ -51,8 +51,8 @@ def _integrate(piece: Piece, checkpoints: Checkpoints | None) -> tuple[State, St
     if backend == "scipy":
         function = _refusing_gradients(piece.field, [*y0, span.length, *saves.progress])
 
-    compiler, explicit = None, not (backend or piece.solver.scheme.implicit)
-    if piece.compiled and explicit and checkpoints is None:
+    compiler = None
+    if piece.compiled and piece.solver.scheme.explicit and checkpoints is None:
         compiler = StepCompiler(piece.field.callee.get()[0], piece.stats)
 
     def stepper_over(span: Span) -> Stepper:

@@ -13,7 +13,7 @@ from solvers.adjoints.closure_check import ClosureCheck
 from solvers.callee import Callee
 from solvers.problem import Field
 from solvers.replay_state import ReplayState, modules_of
-from solvers.state import State
+from solvers.state import State, as_real
 from solvers.trusted import detach
 
 _UNDECLARED = (
@@ -106,7 +106,7 @@ class Pullback:
         owners = [*range(len(self._stand_ins)), *self._originals]
         for owner, gradient in zip(owners, found[len(y) :], strict=True):
             if gradient is not None:
-                flat = _as_real(gradient.to_dense()).to(y[0]).reshape(-1)
+                flat = as_real(gradient.to_dense()).to(y[0]).reshape(-1)
                 totals[owner] = totals[owner] + flat if owner in totals else flat
         self.used.update(totals)
         pieces = [
@@ -126,10 +126,6 @@ def shaped_like(flat: Tensor, source: Tensor) -> Tensor:
     if source.is_complex():
         flat = torch.complex(flat[::2], flat[1::2])
     return flat.reshape(source.shape).to(source)
-
-
-def _as_real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ def integrate(
 ) -> Outcome:
     """The final state and the state at each save time, by the loop or back end that suits."""
     backend, empty = solver.scheme.backend, not any(part.numel() for part in y0)
-    if empty and (backend or solver.scheme.implicit or stops):
+    if empty and (stops or not solver.scheme.explicit):
         solver, backend = Stepping("euler", steps=1), ""
     if backend:
         return import_module(f"{__name__}.with_{backend}").integrate(stepper, y0, solver, saves)

@@ -15,7 +15,7 @@ from solvers.problem import Problem
 from solvers.settings import Stepping, numbers_in
 from solvers.state import State, detached, flatten, true_indices, unflatten
 from solvers.stepper import Outcome, Stepper
-from solvers.times import SaveTimes
+from solvers.times import SaveTimes, clipped
 from solvers.trusted import detach
 
 _IMPLICIT = ("Radau", "BDF", "LSODA")
@@ -97,7 +97,7 @@ class _Run:
         self.ode = stepper(self.slope, 0.0, _to_array(y0), 1.0, **options, **jacobian)
 
     def slope(self, progress: float, y: np.ndarray) -> np.ndarray:
-        slope = self.problem.evaluate(min(1.0, max(0.0, float(progress))), _to_state(y, self.like))
+        slope = self.problem.evaluate(clipped(float(progress)), _to_state(y, self.like))
         self.latest, values = slope, _to_array(slope)
         if not np.isfinite(values).all():
             self.non_finite = slope

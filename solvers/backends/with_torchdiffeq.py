@@ -12,7 +12,7 @@ from solvers.probes import JumpWatch
 from solvers.settings import Stepping
 from solvers.state import State, flatten, is_recorded, unflatten
 from solvers.stepper import Outcome, Stepper
-from solvers.times import SaveTimes
+from solvers.times import SaveTimes, clipped
 from solvers.trusted import detach
 
 
@@ -53,7 +53,7 @@ class _System:
         self.latest: State = ()
 
     def __call__(self, progress: Tensor, flat: Tensor) -> Tensor:
-        inside = min(1.0, max(0.0, progress.item()))  # its stage times are rounded sums
+        inside = clipped(progress.item())  # its stage times are rounded sums
         self.latest = self.stepper.slope(inside, unflatten(flat, self.like))
         return flatten(self.latest) * self.problem.span.factor
 

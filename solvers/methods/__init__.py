@@ -22,6 +22,11 @@ class Method(NamedTuple):
     tableau: Tableau | None = None
 
     @property
+    def explicit(self) -> bool:
+        """Whether it is ours, and evaluates its stages in turn."""
+        return self.tableau is not None and self.tableau.diagonal == 0
+
+    @property
     def implicit(self) -> bool:
         """Whether it is ours, and solves for its stages."""
         return self.tableau is not None and self.tableau.diagonal != 0

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from solvers.methods.tableau import Tableau
 from solvers.problem import Problem
-from solvers.state import State, combine, detached, per_sample
+from solvers.state import State, combine, detached, difference, per_sample
 from solvers.times import Progress
 
 # fmt: off
@@ -131,7 +131,7 @@ class Step:
         """The interpolant's coefficients, lowest power first."""
         # The large coefficients meet only differences of stages, which keeps rounding small.
         first, *later = self.stages[: len(self.tableau.error or self.tableau.weights)]
-        changes = [tuple(map(torch.sub, stage, first)) for stage in later]
+        changes = [difference(stage, first) for stage in later]
         higher = [combine(None, changes, row, self.size) for row in self.tableau.dense]
         return [self.before, combine(None, [first], [1.0], self.size), *higher]
 

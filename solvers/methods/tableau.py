@@ -4,10 +4,11 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
+
+from solvers.checks import check_count
 
 Row = tuple[float, ...]
 Tree = tuple["Tree", ...]
@@ -126,9 +127,8 @@ class Tableau:
         return bool(self.couplings) and (*self.couplings[-1], self.diagonal) == self.weights
 
     def _check_shapes(self) -> None:
-        stages, order = len(self.weights), self.order
-        if isinstance(order, bool) or not isinstance(order, Integral) or order < 1:
-            raise ValueError(f"order must be a positive integer, not {order!r}.")
+        check_count("order", self.order)
+        stages = len(self.weights)
         if [len(self.nodes), *map(len, self.couplings)] != [stages - 1, *range(1, stages)]:
             raise ValueError(
                 f"With {stages} weights, a tableau needs {stages - 1} nodes and as many rows of "
