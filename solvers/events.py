@@ -78,10 +78,11 @@ class Event:
 def find_crossing(
     height: Callable[[Tensor], tuple[Tensor, State]], low: Tensor, high: Tensor
 ) -> tuple[Tensor, State, Tensor]:
-    """Close in on where each `height` stops being positive, by the Illinois rule with bisection.
+    """Find the root of each sample's `height`, by the Illinois rule with bisection.
 
-    It gives the place, the state there, and whether the height turned to NaN instead. The state is
-    never past zero, so that a ball which bounces there does not start below the floor.
+    The height is positive at `low` and not at `high`. It gives the place, the state there, and
+    whether the height turned to NaN instead. The state is never past zero, so that a ball which
+    bounces there does not start below the floor.
     """
     (above, state), (below, beyond) = height(low), height(high)
     resolution, reached = 2 * torch.finfo(above.dtype).eps, below
@@ -90,10 +91,10 @@ def find_crossing(
         margin = resolution * high.clamp(min=resolution)
         if not (searching := high - low > 2 * margin).any():
             break
-        share = (above / (above - below)).nan_to_num(0.5).clamp(0, 1)
+        fraction = (above / (above - below)).nan_to_num(0.5).clamp(0, 1)
         if iteration % 3 == 0:  # Bisect unless the last three have done as much.
-            share, width = torch.where(high - low > width / 2, 0.5, share), high - low
-        trial = (low + share * (high - low)).clamp(low + margin, high - margin)
+            fraction, width = torch.where(high - low > width / 2, 0.5, fraction), high - low
+        trial = (low + fraction * (high - low)).clamp(low + margin, high - margin)
         value, here = height(torch.where(searching, trial, low))
         rises, falls = searching & (value > 0), searching & ~(value > 0)
         above = torch.where(rises, value, torch.where(rose, above, above / 2))
@@ -108,7 +109,7 @@ def find_crossing(
 def with_gradients(
     event: Event, field: Field, t: Tensor, y: State, stopped: Tensor, stats: Stats
 ) -> tuple[Tensor, State]:
-    """Let the time and the state of the `stopped` samples follow the crossing, as inputs vary.
+    """The time and the state, which for the `stopped` samples get the crossing's derivatives.
 
     They come in as differentiable at a fixed time. Each of Newton's steps on g changes no value,
     and makes one more order of derivatives right, whichever adjoint gave those that came in.

@@ -61,7 +61,7 @@ class _Run:
         self.y = self.y0
 
     def finish(self) -> Outcome:
-        self._attempts()
+        self._step_to_the_end()
         stopped = self.progress < 0
         if self.search is not None and (stopped := self.search.end > 0).any():
             self._land(self.search, stopped)
@@ -92,7 +92,7 @@ class _Run:
             self.tableau, self.progress, end, self.y, self.slope, end_slope=True, retry=adaptive
         )
 
-    def _attempts(self) -> None:
+    def _step_to_the_end(self) -> None:
         """Step until every sample has ended, or without `per_sample` until one has failed."""
         # A compiled attempt can read nothing on the host, as an event and a recorded graph do.
         compiler = None if self.search or torch.is_grad_enabled() else self.stepper.compiler

@@ -128,7 +128,7 @@ def _solve(
     if breaks:
         y, saved, end = _across_jumps(adjoint, piece, breaks, precision(jumps, structure.dtype))
     else:
-        y, saved, end = _within_jumps(adjoint, piece)
+        y, saved, end = _between_jumps(adjoint, piece)
     if end.stopped is not None:
         y, saved = _ended_early(piece, y, saved, end)
     if not isinstance(adjoint, Direct) and is_recorded(y) and can_read(y[0]):
@@ -149,7 +149,7 @@ def _functions(piece: Piece) -> dict[str, Callable[[Span], Problem]]:
 
 
 def _check_steps(piece: Piece) -> None:
-    """Refuse steps that cannot be taken under the present transforms."""
+    """Warn of a time that is too coarse, and refuse steps that the present transforms prevent."""
     solver, dtype = piece.solver, piece.field.structure.dtype
     for name, problem_over in _functions(piece).items():
         probes.warn_if_time_is_coarse(name, problem_over, piece.span, piece.y0, dtype)
@@ -179,7 +179,7 @@ def _with_coupling(piece: Piece) -> Piece:
     return piece
 
 
-def _within_jumps(adjoint: Adjoint, piece: Piece) -> tuple[State, State, End]:
+def _between_jumps(adjoint: Adjoint, piece: Piece) -> tuple[State, State, End]:
     """The last state, the saved states and the end of a piece in which f has no jump."""
     y, saved, ending = adjoint.integrate(_with_coupling(piece))
     end = End(piece.span, piece.field.structure.batch, piece.span.end)
@@ -199,7 +199,7 @@ def _across_jumps(
     for span, window, saves, owners in cut(whole.span, jumps, whole.saves, dtype, even=even):
         field = replace(whole.field, window=window)
         piece = replace(whole, field=field, y0=y, span=span, saves=saves, stops=stops)
-        reached, found, later = _within_jumps(adjoint, piece)
+        reached, found, later = _between_jumps(adjoint, piece)
         rows = zip(*(part.unbind() for part in found), strict=True)
         for (index, owner), state in zip(owners.items(), rows, strict=True):
             saved[index] = state if owner is None else select(owner, state, saved[index])

@@ -106,7 +106,7 @@ class _Record:
     stats: Stats
 
 
-class _Stop(NamedTuple):
+class _Waypoint(NamedTuple):
     """A point at which the state is known and the loss adds to the adjoint."""
 
     progress: Time
@@ -207,24 +207,24 @@ def _gradients(
     adjoint, in_sources = _sweep(record, final, saved)
 
     # Moving the time of an output moves it along f; moving t0 moves everything against it.
-    stops = [
-        _Stop(0.0, record.y0, tuple(-part for part in adjoint)),
-        _Stop(1.0, record.y1, final),
-        *_stops(record.saves.progress, record.saved, saved),
+    waypoints = [
+        _Waypoint(0.0, record.y0, tuple(-part for part in adjoint)),
+        _Waypoint(1.0, record.y1, final),
+        *_waypoints(record.saves.progress, record.saved, saved),
     ]
     in_times: list[Tensor | None] = [None] * len(times)
     with sources.checked() as field:
-        for index, (time, stop) in enumerate(zip(times, stops, strict=True)):
+        for index, (time, point) in enumerate(zip(times, waypoints, strict=True)):
             if time is not None:
                 record.stats.evaluations += 1
-                velocity = field(record.span.time(stop.progress), stop.y)
-                gradient = inner_product(stop.cotangent, velocity, time.numel())
+                velocity = field(record.span.time(point.progress), point.y)
+                gradient = inner_product(point.cotangent, velocity, time.numel())
                 in_times[index] = gradient.reshape(time.shape).to(time.dtype)
     return [*adjoint, *in_times, *in_sources]
 
 
 def _sweep(record: _Record, final: State, saved: State) -> tuple[State, list[Tensor | None]]:
-    """Solve backwards through all the stops, for the adjoint at t0 and the sources' gradients."""
+    """Solve backwards through the waypoints, for the adjoint at t0 and the sources' gradients."""
     like, tensors = record.y0[0], record.sources.tensors
     # The adjoint is linear in the loss, whose scale must not decide what atol means.
     magnitudes = flatten((*final, *saved, like.new_zeros(1))).abs().nan_to_num(0.0, 0.0)
@@ -232,8 +232,8 @@ def _sweep(record: _Record, final: State, saved: State) -> tuple[State, list[Ten
     unit = torch.where(unit > 0, unit, 1.0)
     final, saved = (tuple(part / unit for part in state) for state in (final, saved))
 
-    here = _Stop(1.0, record.y1, final)
-    start = _Stop(0.0, record.y0, tuple(map(torch.zeros_like, final)))
+    here = _Waypoint(1.0, record.y1, final)
+    start = _Waypoint(0.0, record.y0, tuple(map(torch.zeros_like, final)))
     adjoint, integral = final, like.new_zeros(sum(map(real_size, tensors)))
     with record.sources.differentiable() as pullback:
         for there in [*_latest_first(record, saved), start]:
@@ -247,9 +247,14 @@ def _sweep(record: _Record, final: State, saved: State) -> tuple[State, list[Ten
 
 
 def _leg(
-    record: _Record, pullback: Pullback, here: _Stop, there: _Stop, adjoint: State, integral: Tensor
+    record: _Record,
+    pullback: Pullback,
+    here: _Waypoint,
+    there: _Waypoint,
+    adjoint: State,
+    integral: Tensor,
 ) -> tuple[State, Tensor]:
-    """Carry the adjoint and the integral from one stop to the next earlier one."""
+    """Carry the adjoint and the integral from one waypoint to the next earlier one."""
     known = not isinstance(here.progress, Tensor) and not isinstance(there.progress, Tensor)
     origin = float(here.progress) if known else 1.0
     fraction = origin - float(there.progress) if known else 1.0
@@ -297,17 +302,19 @@ def _backward_solver(record: _Record, fraction: float) -> Stepping:
     return replace(solver, per_sample=False, **changes)
 
 
-def _stops(progress: Sequence[Time], states: State, cotangents: State) -> list[_Stop]:
+def _waypoints(progress: Sequence[Time], states: State, cotangents: State) -> list[_Waypoint]:
     return [
-        _Stop(at, tuple(y[index] for y in states), tuple(a[index] for a in cotangents))
+        _Waypoint(at, tuple(y[index] for y in states), tuple(a[index] for a in cotangents))
         for index, at in enumerate(progress)
     ]
 
 
-def _latest_first(record: _Record, cotangents: State) -> list[_Stop]:
+def _latest_first(record: _Record, cotangents: State) -> list[_Waypoint]:
     progress = record.saves.progress
     if not any(isinstance(at, Tensor) for at in progress):
-        return sorted(_stops(progress, record.saved, cotangents), key=lambda stop: -stop.progress)
+        return sorted(
+            _waypoints(progress, record.saved, cotangents), key=lambda point: -point.progress
+        )
     # Each sample may meet the save times in an order of its own.
     stacked = torch.stack(torch.broadcast_tensors(*map(record.span.tensor, progress)))
     stacked, order = stacked.sort(dim=0, descending=True)
@@ -317,7 +324,7 @@ def _latest_first(record: _Record, cotangents: State) -> list[_Stop]:
         return part.gather(0, index.expand_as(part))
 
     states, cotangents = (tuple(map(reordered, state)) for state in (record.saved, cotangents))
-    return _stops(list(stacked), states, cotangents)
+    return _waypoints(list(stacked), states, cotangents)
 
 
 def _count_of_steps(solver: Stepping) -> int | None:

@@ -54,7 +54,7 @@ IMPLICIT_TABLEAUS = {
 
 _FRACTION_OF_TOLERANCE = 0.03
 _CHORD_ITERATIONS, _PERSISTENT_ITERATIONS = 8, 50
-_UNSOLVED = 100.0
+_UNSOLVED_RATIO = 100.0
 # In tolerances a step. With less motion, the slope's direction is mostly error.
 _LEAST_MOTION = 30
 _FIRST_ONLY = (
@@ -148,9 +148,9 @@ def find_roots(
 class _Newton:
     """Newton's method for k = slope(base + size * k), each row on its own."""
 
-    def __init__(self, y: Tensor, scale: Tensor, size: float | Tensor, hasty: bool) -> None:
+    def __init__(self, y: Tensor, scale: Tensor, size: float | Tensor, retry: bool) -> None:
         self._size = size if isinstance(size, Tensor) else y.new_full((), size)
-        self._scale, self._hasty, self._eps = scale, hasty, torch.finfo(y.dtype).eps
+        self._scale, self._retry, self._eps = scale, retry, torch.finfo(y.dtype).eps
         allowed = _FRACTION_OF_TOLERANCE * scale + 8 * self._eps * y.abs()
         self._weights = self._size / (allowed * math.sqrt(y.shape[1]))
         self._inverse = y.new_empty(0)
@@ -173,10 +173,10 @@ class _Newton:
     ) -> tuple[Tensor, Tensor]:
         """Improve the `pending` rows of k, and say which of them have converged.
 
-        Unless hasty, it goes on to the rounding, so that fixed steps owe nothing to tolerances.
+        With no retry, it goes on to the rounding, so that fixed steps owe nothing to tolerances.
         """
         solved, previous = torch.zeros_like(pending), None
-        for _ in range(_CHORD_ITERATIONS if self._hasty else _PERSISTENT_ITERATIONS):
+        for _ in range(_CHORD_ITERATIONS if self._retry else _PERSISTENT_ITERATIONS):
             z = base.addcmul(self._size, k)
             value = slope(z)
             if relinearise:
@@ -186,8 +186,8 @@ class _Newton:
             size = torch.linalg.vector_norm(change * self._weights, dim=1, keepdim=True)
             close = size <= 1
             if previous is None:
-                going = size > (1 if self._hasty else 0)
-            elif self._hasty:
+                going = size > (1 if self._retry else 0)
+            elif self._retry:
                 # At the rate size / previous, what is left is size^2 / (previous - size).
                 close |= size.addcmul(size, size) <= previous
                 going = (size < previous) & ~close
@@ -203,7 +203,7 @@ class _Newton:
         """Note the rows that have failed, and keep them from spreading NaN to later stages."""
         if solved.all():
             return k
-        penalty = _UNSOLVED + (0 * k).sum(1, keepdim=True)
+        penalty = _UNSOLVED_RATIO + (0 * k).sum(1, keepdim=True)
         self.unsolved = torch.where(solved | (self.unsolved != 0), self.unsolved, penalty)
         return torch.where(solved, k, stand_in)
 
