@@ -47,6 +47,7 @@ def command(name: str) -> str:
 
 
 def import_extra(module: str, extra: str, purpose: str, package: str = "") -> ModuleType:
+    """Import an optional dependency, or raise an `InputError` that says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -92,7 +93,7 @@ def quoted(value: object, limit: int = 60) -> str:
 
 def suggestion(name: str, valid: Iterable[str]) -> str:
     """End a sentence with the nearest valid name, or with all of them when none is near."""
-    by_case = {option.casefold(): option for option in valid}
+    by_case = {choice.casefold(): choice for choice in valid}
     near = difflib.get_close_matches(name.casefold(), by_case, n=1)
     if near:
         return f"did you mean {by_case[near[0]]!r}?"

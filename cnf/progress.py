@@ -17,7 +17,7 @@ _REFRESHES_A_SECOND = 4
 
 
 def progress_bar(title: str) -> AbstractContextManager[Report]:
-    """Yield `report(fraction_done, status)`. The bar vanishes at the end."""
+    """A progress bar, as a scope that gives `report(fraction_done, status)`. It then vanishes."""
     console = Console(stderr=True)
     if console.is_jupyter:
         return _in_notebook(title)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from cnf.calculus.jet import Frame, Jet, Value, linear_map, newest_frame, parts
+from cnf.calculus.jet import Frame, Jet, Value, linear_map, newest_frame, parts, with_row_axis
 
 
 def add(u: Value, v: Value | float) -> Value:
@@ -32,8 +32,7 @@ def multiply(u: Value, v: Value | float) -> Value:
     (u0, u1, u2), (v0, v1, v2) = parts(u, frame), parts(v, frame)
     value = multiply(u0, v0)
     u1, u2, v1, v2 = [_align(rows, value) for rows in (u1, u2, v1, v2)]
-    # Against a lone row, a missing axis would cost the backward pass a sum over that row.
-    u0, v0 = [x[None] if isinstance(x, Tensor) and x.ndim else x for x in (u0, v0)]
+    u0, v0 = with_row_axis((u0, v0))
     first = _plus_product(_plus_product(None, u1, v0), u0, v1)
     second = _plus_product(_plus_product(_cross(frame, multiply, u1, v1), u2, v0), u0, v2)
     return _jet(value, first, second, frame)

@@ -6,9 +6,12 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from cnf.checks import holding
+from cnf.errors import FunctionError
+from solvers import SolverError
 
 Incident = Literal["detach", "autodiff"]
 """A jet was detached; or derivatives came from autodiff, as those of every kink do."""
@@ -25,6 +28,10 @@ class DerivativeError(ValueError):
 
 class JetUnsupportedError(Exception):
     """Code that jets cannot follow, though autodiff may. `try_rules` catches it."""
+
+
+FINAL_ERRORS = (DerivativeError, FunctionError, SolverError, MemoryError, torch.OutOfMemoryError)
+"""The errors from a user's function that pass as they are, with no second try or other wording."""
 
 
 def require_floating(x: object) -> None:

@@ -137,8 +137,7 @@ class Jet(_TensorLike):
             return [
                 Jet(*jet, self.frame) for jet in zip(terms, flat[::2], flat[1::2], strict=False)
             ]
-        # Against a lone row, a missing axis would cost the backward pass a sum over that row.
-        rows = [g[None] if isinstance(g, Tensor) and g.ndim else g for g in terms[1:]]
+        rows = with_row_axis(terms[1:])
         seconds: Sequence[Value | None] = [None] * len(rows)
         if self.frame.order == 2:
             left, right = self.frame.factors(self.first, self.first)
@@ -159,8 +158,8 @@ class Jet(_TensorLike):
             linear: A function of one tensor, which is applied to the value and to each derivative.
         """
         result = linear_map(linear, self)
-        for jet in (self, *(result if isinstance(result, tuple) else [result])):
-            jet.aliased = True  # The function may return a view.
+        # The function may return a view.
+        mark_aliased(self, *(result if isinstance(result, tuple) else [result]))
         return result
 
     def rows(self) -> list[Value]:
@@ -288,6 +287,14 @@ def plain(u: Value) -> Tensor:
 def zero_rows(rows: int, like: Value) -> Tensor:
     """Return derivatives that are zero, without allocating them."""
     return plain(like).new_zeros(()).expand(rows, *like.shape)
+
+
+def with_row_axis(factors: Sequence[Value]) -> list[Value]:
+    """Return factors of a jet's rows, each tensor with an axis of one row in front.
+
+    Against a lone row, a missing axis would cost the backward pass a sum over that row.
+    """
+    return [x[None] if isinstance(x, Tensor) and x.ndim else x for x in factors]
 
 
 def linear_map(fn: Callable, *operands: Value, broadcasts: bool = False) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 DEFAULT_BUDGET = 2**28
-_GPU_SHARE = 16
+_BUDGETS_IN_A_GPU = 16
 
 # About how many tensors of the widest shape are alive together while jets pass through a layer.
 _ALIVE = 8
@@ -23,7 +23,8 @@ def default_budget(device: torch.device) -> int:
     if device.type != "cuda":
         return DEFAULT_BUDGET
     # Unlike the free memory, the total gives every run the same chunks.
-    return max(torch.cuda.get_device_properties(device).total_memory // _GPU_SHARE, DEFAULT_BUDGET)
+    total = torch.cuda.get_device_properties(device).total_memory
+    return max(total // _BUDGETS_IN_A_GPU, DEFAULT_BUDGET)
 
 
 def how_many_fit(elements: int, like: Tensor, budget: int | None) -> int:

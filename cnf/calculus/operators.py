@@ -7,11 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from cnf.calculus.diagnostics import noticing, require_floating
+from cnf.calculus.diagnostics import require_floating
 from cnf.calculus.directions import as_jet, axes, require_defined
 from cnf.calculus.jet import Curvature, Frame, Jet, Value, plain
 from cnf.calculus.memory import Widest, how_many_fit
-from cnf.calculus.propagation import push_forward, try_rules
+from cnf.calculus.propagation import push_forward, try_rules_watched
 from cnf.calculus.soundness import Function, require_sound
 from cnf.calculus.tape import non_inference, outside_inference_mode
 from cnf.calculus.user_functions import isolated
@@ -122,10 +122,8 @@ def _over_axes(
         nonlocal doubtful
         frame = Frame(curvature)
         seed = Jet(inputs[0], axes(x, chosen), None, frame)
-        with noticing() as events:
-            by_rules = try_rules(outputs, seed)
-        # Jets that come through undetached have seen all of the function; autograd may not.
-        doubtful |= by_rules is None or "detach" in events
+        by_rules, in_doubt = try_rules_watched(outputs, seed)
+        doubtful |= in_doubt
         (y,) = by_rules or push_forward(outputs, [seed], scalars=[0] if check is _scalar else [])
         rows = read(as_jet(y, frame, len(chosen)), chosen)
         return rows, (rows,)

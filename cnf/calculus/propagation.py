@@ -13,7 +13,13 @@ from torch import Tensor
 
 from cnf._torch_compat import check_torch, forward_grad_mode, pytree
 from cnf.calculus.decompositions import decomposed
-from cnf.calculus.diagnostics import DerivativeError, JetUnsupportedError, noticing, report_fallback
+from cnf.calculus.diagnostics import (
+    FINAL_ERRORS,
+    DerivativeError,
+    JetUnsupportedError,
+    noticing,
+    report_fallback,
+)
 from cnf.calculus.jet import (
     FALLBACKS,
     Frame,
@@ -30,10 +36,6 @@ from cnf.calculus.rules import substituted
 from cnf.calculus.rules.nonlinear import by_autograd
 from cnf.calculus.soundness import CUT_GRAPH, is_cut, refuse_unsound_graph
 from cnf.calculus.tape import Tape, non_inference, outside_inference_mode
-from cnf.errors import FunctionError
-from solvers import SolverError
-
-_FINAL = (DerivativeError, FunctionError, SolverError, Warning, MemoryError, torch.OutOfMemoryError)
 
 
 def propagate(
@@ -49,9 +51,8 @@ def propagate(
 
 def propagate_checked(name: str, fn: Callable[[Value], Value], x: Jet) -> Value:
     """Return the jet of `fn(x)`, or raise if some of its dependence on x is hidden."""
-    with noticing() as events:
-        by_rules = try_rules(lambda u: [fn(u)], x)
-    if (by_rules is None or "detach" in events) and is_cut(fn, plain(x)):
+    by_rules, doubtful = try_rules_watched(lambda u: [fn(u)], x)
+    if doubtful and is_cut(fn, plain(x)):
         raise DerivativeError(f"{name} {CUT_GRAPH}")
     return (by_rules or push_forward(lambda u: [fn(u)], [x]))[0]
 
@@ -64,7 +65,7 @@ def try_rules(fn: Callable[[Value], Sequence[Value]], x: Jet) -> Sequence[Value]
     try:
         with outside_inference_mode(), forward_grad_mode(True):
             return fn(x)
-    except _FINAL:
+    except (*FINAL_ERRORS, Warning):
         raise
     except Exception as error:
         # If the code itself is at fault, it fails again on plain tensors, in torch's own words.
@@ -73,6 +74,16 @@ def try_rules(fn: Callable[[Value], Sequence[Value]], x: Jet) -> Sequence[Value]
             f"Jets cannot follow this function ({reason}), so all of it takes slower autodiff."
         )
         return None
+
+
+def try_rules_watched(
+    fn: Callable[[Value], Sequence[Value]], x: Jet
+) -> tuple[Sequence[Value] | None, bool]:
+    """Return what `try_rules` does, and whether some of the dependence on x may be hidden."""
+    with noticing() as incidents:
+        outputs = try_rules(fn, x)
+    # Jets that come through undetached have seen all of the function; autograd may not.
+    return outputs, outputs is None or "detach" in incidents
 
 
 def push_forward(

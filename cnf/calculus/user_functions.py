@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from cnf._torch_compat import can_read, lacks_graph
-from cnf.calculus.diagnostics import DerivativeError
+from cnf.calculus.diagnostics import FINAL_ERRORS
 from cnf.calculus.jet import Jet, Value, plain
 from cnf.calculus.tape import Tape
 from cnf.checks import holding
 from cnf.errors import FunctionError, quoted, where_and_why
 from solvers import SolverError
 
-_NO_FAULTS = (FunctionError, DerivativeError, SolverError, MemoryError, torch.OutOfMemoryError)
 _RUNAWAY = 1e6  # A function that overflows so far out is not at fault.
 
 _tolerated: ContextVar[float | None] = ContextVar("tolerated", default=None)
@@ -53,7 +52,7 @@ def guarded(key: str, function: Callable, *arguments: Value, zeros: float = 0) -
     tolerated, x = _tolerated.get(), arguments[-1]
     try:
         result = isolated(function, *arguments)
-    except _NO_FAULTS:
+    except FINAL_ERRORS:
         raise
     except Exception as error:
         if isinstance(x, Jet):  # The caller tries again on plain tensors.
@@ -91,7 +90,7 @@ def guarded_draw(key: str, draw: Callable[[torch.Size], Tensor], shape: torch.Si
         return draw(shape)
     try:
         samples = draw(shape)
-    except _NO_FAULTS:
+    except FINAL_ERRORS:
         raise
     except Exception as error:
         raise FunctionError(
@@ -104,13 +103,9 @@ def guarded_draw(key: str, draw: Callable[[torch.Size], Tensor], shape: torch.Si
 
 def shaped(name: str, result: Any, *shapes: tuple[int, ...]) -> Any:
     """Check what a user's function returned against the shapes that it may have."""
-    shape = getattr(result, "shape", None)
-    if shape is None or not hasattr(result, "requires_grad") or tuple(shape) not in shapes:
-        got = (
-            f"shape {tuple(result.shape)}"
-            if hasattr(result, "requires_grad")
-            else type(result).__name__
-        )
+    like_a_tensor = hasattr(result, "requires_grad")
+    if not like_a_tensor or tuple(result.shape) not in shapes:
+        got = f"shape {tuple(result.shape)}" if like_a_tensor else type(result).__name__
         raise FunctionError(
             f"{name} must return a tensor of shape {shapes[0]}, but returned {got}."
         )
