@@ -80,9 +80,10 @@ def require_values(
         )
 
 
-def require_plain_autograd(subject: str, remedy: str) -> None:
-    """Raise an `AdjointError` under a `torch.func` transform or in forward mode."""
+def require_plain_autograd(refusal: str, remedy: str) -> None:
+    """Raise an `AdjointError` under a `torch.func` transform or in forward mode.
+
+    `refusal` begins the message, as in "X does not work".
+    """
     if is_transformed() or is_forward_mode():
-        raise AdjointError(
-            f"{subject} does not work under torch.func transforms or in forward mode: {remedy}."
-        )
+        raise AdjointError(f"{refusal} under torch.func transforms or in forward mode: {remedy}.")

@@ -156,7 +156,7 @@ def _check_steps(piece: Piece) -> None:
     has_event = piece.stops is not None and piece.stops.event is not None
     if has_event or solver.scheme.implicit:
         name = "An event" if has_event else f"method={solver.method!r}"
-        require_plain_autograd(name, "use torch.autograd.grad")
+        require_plain_autograd(f"{name} does not work", "use torch.autograd.grad")
         require_values(piece.y0[0], f"{name} reads its progress", "solve outside of that")
     elif piece.stops is not None:
         require_values(piece.y0[0], "Steps per sample are read", "share the times, and set steps")

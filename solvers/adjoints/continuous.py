@@ -156,7 +156,7 @@ def _integrate(piece: Piece, options: Backsolve) -> tuple[State, State, Ending |
 
 
 def _require_support(piece: Piece) -> None:
-    require_plain_autograd("adjoint='backsolve'", "use adjoint='direct'")
+    require_plain_autograd("adjoint='backsolve' does not work", "use adjoint='direct'")
     if isinstance(piece.solver.control, Grid) and piece.stops is not None:
         raise AdjointError(
             "adjoint='backsolve' cannot retrace a Grid with an event or with times per sample: "

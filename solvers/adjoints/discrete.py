@@ -77,7 +77,7 @@ def _refusing_gradients(
     field: Field, inputs: list[Tensor | float]
 ) -> Callable[[Tensor, State], State]:
     """The field for a back end without gradients, which raises if anything needs one."""
-    require_plain_autograd("A method of SciPy's", "use 'tsit5' with adjoint='direct'")
+    require_plain_autograd("SciPy's methods do not work", "use 'tsit5' with adjoint='direct'")
     if not torch.is_grad_enabled():
         return field
     if any(isinstance(x, Tensor) and x.requires_grad for x in inputs):

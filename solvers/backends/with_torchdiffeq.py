@@ -21,7 +21,7 @@ def integrate(stepper: Stepper, y0: State, solver: Stepping, saves: SaveTimes) -
     like, name = y0[0], f"method={solver.method!r}"
     require_values(like, f"{name} reads tensors", "use 'rk4' or 'tsit5' with steps")
     if solver.steps is None:
-        require_plain_autograd(name, "use 'tsit5' with adjoint='direct'")
+        require_plain_autograd(f"{name} does not work", "use 'tsit5' with adjoint='direct'")
     wanted = [0.0, 1.0, *saves.shared_progress(str(solver.method))]
     stops, rows = torch.tensor(wanted, dtype=like.dtype).unique(return_inverse=True)
     stops = stops.to(like.device)
