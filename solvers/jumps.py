@@ -10,7 +10,7 @@ from torch import Tensor
 
 from solvers._torch_compat import can_read
 from solvers.errors import warn
-from solvers.times import SaveTimes, Span, Time, as_times, bounded, clipped
+from solvers.times import SaveTimes, Span, Time, as_times, bounded
 from solvers.trusted import detach
 
 
@@ -130,7 +130,7 @@ def _saves_in(
         owner = after & before & ((piece.length != 0) | ((whole.length == 0) & first))
         if not isinstance(owner, Tensor):
             if owner:
-                at = clipped((time - piece.start) / (piece.length or 1))
+                at = min(max((time - piece.start) / (piece.length or 1), 0.0), 1.0)
                 placed.append((time, at, (at, at)))
                 owners[index] = None
         elif not can_read(owner) or owner.any():
