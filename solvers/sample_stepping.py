@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from solvers import control, sample_control
+from solvers import failures, sample_control
 from solvers.errors import NonFiniteError, SolverError
 from solvers.events import Event, find_crossing
 from solvers.methods.runge_kutta import Step
@@ -61,7 +61,7 @@ class _Run:
         self.y = self.y0
 
     def finish(self) -> Outcome:
-        self._attempts()
+        self._step_to_the_end()
         stopped = self.progress < 0
         if self.search is not None and (stopped := self.search.end > 0).any():
             self._land(self.search, stopped)
@@ -77,7 +77,7 @@ class _Run:
     def _finite_start(self, y0: State) -> tuple[State, State]:
         """The first state and slope. A sample in which either is NaN fails, and takes another's."""
         slope = self.stepper.slope(self.progress, y0)
-        bad = self.problem.norm(tuple(0 * part for part in detached(y0 + slope))).isnan()[:, None]
+        bad = self.problem.norm.zero_if_finite(y0 + slope).isnan()[:, None]
         if not bad.any():
             return y0, slope
         self.failure = self.failure.masked_fill(bad & self.active, sample_control.NON_FINITE)
@@ -92,7 +92,7 @@ class _Run:
             self.tableau, self.progress, end, self.y, self.slope, end_slope=True, retry=adaptive
         )
 
-    def _attempts(self) -> None:
+    def _step_to_the_end(self) -> None:
         """Step until every sample has ended, or without `per_sample` until one has failed."""
         # A compiled attempt can read nothing on the host, as an event and a recorded graph do.
         compiler = None if self.search or torch.is_grad_enabled() else self.stepper.compiler
@@ -163,13 +163,13 @@ class _Run:
                 time = problem.span.time_of(samples[0], at)
                 error: SolverError = NonFiniteError("The event is NaN", remedy, time, samples)
             elif kind == sample_control.TOO_MANY_STEPS:
-                error = control.too_many_steps(problem, self.solver, at, samples)
+                error = failures.too_many_steps(problem, self.solver, at, samples)
             elif kind == sample_control.UNDERFLOW:
-                error = control.underflow(problem, at, samples)
+                error = failures.underflow(problem, at, samples)
             elif kind == sample_control.UNSOLVED:
-                error = control.unsolved(problem, at, samples)
+                error = failures.unsolved(problem, at, samples)
             else:
-                error = control.non_finite(problem, at, samples)
+                error = failures.non_finite(problem, at, samples)
             errors.append(error)
         return tuple(errors)
 

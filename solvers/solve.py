@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from solvers import events, probes
-from solvers._torch_compat import can_read, is_forward_mode, is_transformed
+from solvers._torch_compat import can_read
 from solvers.adjoints.base import Adjoint, Piece
 from solvers.adjoints.discrete import Checkpoint, Direct
 from solvers.callee import Callee
-from solvers.control import require_values
-from solvers.errors import AdjointError, warn
+from solvers.errors import warn
+from solvers.failures import require_plain_autograd, require_values
 from solvers.jumps import as_jumps, cut, precision
 from solvers.options import Solver
 from solvers.problem import BufferGuard, Field, Problem, Stats
@@ -128,7 +128,7 @@ def _solve(
     if breaks:
         y, saved, end = _across_jumps(adjoint, piece, breaks, precision(jumps, structure.dtype))
     else:
-        y, saved, end = _within_jumps(adjoint, piece)
+        y, saved, end = _between_jumps(adjoint, piece)
     if end.stopped is not None:
         y, saved = _ended_early(piece, y, saved, end)
     if not isinstance(adjoint, Direct) and is_recorded(y) and can_read(y[0]):
@@ -149,18 +149,14 @@ def _functions(piece: Piece) -> dict[str, Callable[[Span], Problem]]:
 
 
 def _check_steps(piece: Piece) -> None:
-    """Refuse steps that cannot be taken under the present transforms."""
+    """Warn of a time that is too coarse, and refuse steps that the present transforms prevent."""
     solver, dtype = piece.solver, piece.field.structure.dtype
     for name, problem_over in _functions(piece).items():
         probes.warn_if_time_is_coarse(name, problem_over, piece.span, piece.y0, dtype)
     has_event = piece.stops is not None and piece.stops.event is not None
     if has_event or solver.scheme.implicit:
         name = "An event" if has_event else f"method={solver.method!r}"
-        if is_transformed() or is_forward_mode():
-            raise AdjointError(
-                f"{name} does not work under torch.func transforms or in forward mode: "
-                "use torch.autograd.grad."
-            )
+        require_plain_autograd(f"{name} does not work", "use torch.autograd.grad")
         require_values(piece.y0[0], f"{name} reads its progress", "solve outside of that")
     elif piece.stops is not None:
         require_values(piece.y0[0], "Steps per sample are read", "share the times, and set steps")
@@ -183,7 +179,7 @@ def _with_coupling(piece: Piece) -> Piece:
     return piece
 
 
-def _within_jumps(adjoint: Adjoint, piece: Piece) -> tuple[State, State, End]:
+def _between_jumps(adjoint: Adjoint, piece: Piece) -> tuple[State, State, End]:
     """The last state, the saved states and the end of a piece in which f has no jump."""
     y, saved, ending = adjoint.integrate(_with_coupling(piece))
     end = End(piece.span, piece.field.structure.batch, piece.span.end)
@@ -203,7 +199,7 @@ def _across_jumps(
     for span, window, saves, owners in cut(whole.span, jumps, whole.saves, dtype, even=even):
         field = replace(whole.field, window=window)
         piece = replace(whole, field=field, y0=y, span=span, saves=saves, stops=stops)
-        reached, found, later = _within_jumps(adjoint, piece)
+        reached, found, later = _between_jumps(adjoint, piece)
         rows = zip(*(part.unbind() for part in found), strict=True)
         for (index, owner), state in zip(owners.items(), rows, strict=True):
             saved[index] = state if owner is None else select(owner, state, saved[index])
@@ -242,7 +238,7 @@ def _ended_early(piece: Piece, y: State, saved: State, end: End) -> tuple[State,
 def _is_traceable(solver: Solver, event: object) -> bool:
     """Whether a compiler can follow the solve, which it cannot if values steer it."""
     method, discrete = solver.scheme, isinstance(solver.differentiation, Direct | Checkpoint)
-    plain = solver.steps is not None and event is None and not (method.backend or method.implicit)
+    plain = solver.steps is not None and event is None and method.explicit
     return plain and (discrete or not torch.is_grad_enabled())
 
 

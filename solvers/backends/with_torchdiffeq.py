@@ -6,31 +6,22 @@ import torch
 import torchdiffeq
 from torch import Tensor
 
-from solvers._torch_compat import has_values, is_forward_mode, is_transformed
-from solvers.control import Controller, require_finite
-from solvers.errors import AdjointError
+from solvers.control import Controller
+from solvers.failures import require_finite, require_plain_autograd, require_values
 from solvers.probes import JumpWatch
 from solvers.settings import Stepping
 from solvers.state import State, flatten, is_recorded, unflatten
 from solvers.stepper import Outcome, Stepper
-from solvers.times import SaveTimes
+from solvers.times import SaveTimes, clipped
 from solvers.trusted import detach
 
 
 def integrate(stepper: Stepper, y0: State, solver: Stepping, saves: SaveTimes) -> Outcome:
     """The final state, and the state at each save time."""
-    like = y0[0]
-    if not has_values(like):
-        raise ValueError(
-            f"method={solver.method!r} reads tensors on the host, which cannot be done under "
-            "vmap, on meta tensors or while a graph is traced or captured: "
-            "use 'rk4' or 'tsit5' with steps."
-        )
-    if solver.steps is None and (is_transformed() or is_forward_mode()):
-        raise AdjointError(
-            f"method={solver.method!r} does not work under torch.func transforms or in forward "
-            "mode: use 'tsit5' with adjoint='direct'."
-        )
+    like, name = y0[0], f"method={solver.method!r}"
+    require_values(like, f"{name} reads tensors", "use 'rk4' or 'tsit5' with steps")
+    if solver.steps is None:
+        require_plain_autograd(f"{name} does not work", "use 'tsit5' with adjoint='direct'")
     wanted = [0.0, 1.0, *saves.shared_progress(str(solver.method))]
     stops, rows = torch.tensor(wanted, dtype=like.dtype).unique(return_inverse=True)
     stops = stops.to(like.device)
@@ -62,7 +53,7 @@ class _System:
         self.latest: State = ()
 
     def __call__(self, progress: Tensor, flat: Tensor) -> Tensor:
-        inside = min(1.0, max(0.0, progress.item()))  # its stage times are rounded sums
+        inside = clipped(progress.item())  # its stage times are rounded sums
         self.latest = self.stepper.slope(inside, unflatten(flat, self.like))
         return flatten(self.latest) * self.problem.span.factor
 
