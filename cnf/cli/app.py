@@ -20,7 +20,7 @@ from cnf.checks import holding
 from cnf.errors import InputError, Notice, TrainingError, on_command_line
 
 if TYPE_CHECKING:
-    from cnf.data.table import TableFormat
+    from cnf.data.options import TableFormat
     from cnf.runs.run import Run
 
 app = typer.Typer(
@@ -95,7 +95,7 @@ def _command(
 
         def call(**arguments: Any) -> None:
             with _plain_failures():
-                from cnf.data.table import TableFormat, format_set_by
+                from cnf.data.options import TableFormat, format_set_by
 
                 if of_table:
                     arguments["form"] = TableFormat(**{key: arguments.pop(key) for key in of_table})

@@ -9,9 +9,10 @@ import torch
 
 from cnf.calculus.memory import keep_freed_memory
 from cnf.data.cells import pick
+from cnf.data.options import TableFormat
 from cnf.data.reading import read_table
 from cnf.data.selection import without_missing
-from cnf.data.table import Table, TableFormat
+from cnf.data.table import Table
 from cnf.data.writing import PassedColumns, Values, check_free, check_writable, write_table
 from cnf.errors import InputError, counted, listing, notify, quoted
 from cnf.flow.results import Derivatives

@@ -12,9 +12,9 @@ from typing import Any
 import yaml
 
 from cnf.data.files import expanded
+from cnf.data.options import TableFormat
 from cnf.data.reading import read_table
 from cnf.data.survey import survey
-from cnf.data.table import TableFormat
 from cnf.errors import InputError, quoted, suggestion
 
 

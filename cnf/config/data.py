@@ -20,7 +20,7 @@ from pydantic import (
 from cnf.config.sections import Section
 from cnf.config.types import Count, Fraction, Names, Positive, Whole, choice
 from cnf.data.cells import is_number
-from cnf.data.table import TableFormat, decimal_named, separator_named
+from cnf.data.options import TableFormat, decimal_named, separator_named
 from cnf.data.toys import TOYS
 from cnf.errors import quoted
 

@@ -10,16 +10,8 @@ from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 from cnf.data.cells import is_missing, is_number, label
-from cnf.data.table import (
-    BLOCK_ROWS,
-    SAMPLE_RECORDS,
-    ScratchFile,
-    StoredColumn,
-    Table,
-    TableFormat,
-    separator_named,
-    to_set,
-)
+from cnf.data.options import TableFormat, separator_named, to_set
+from cnf.data.table import BLOCK_ROWS, SAMPLE_RECORDS, ScratchFile, StoredColumn, Table
 from cnf.errors import InputError, counted, listing, notify, quoted
 
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)

@@ -20,16 +20,8 @@ from cnf.data.cells import find_label, is_number
 from cnf.data.files import bounded_lines, decoded, expanded, opened, refusing_damage
 from cnf.data.layout import Layout, Record, parse_delimited, refuse_totals
 from cnf.data.memory import require_memory
-from cnf.data.table import (
-    BLOCK_ROWS,
-    SAMPLE_RECORDS,
-    ScratchFile,
-    StoredColumn,
-    Table,
-    TableFormat,
-    setting,
-    to_set,
-)
+from cnf.data.options import TableFormat, setting, to_set
+from cnf.data.table import BLOCK_ROWS, SAMPLE_RECORDS, ScratchFile, StoredColumn, Table
 from cnf.errors import InputError, import_extra, listing, notify, quoted, suggestion
 
 Shape = Sequence[int] | None

@@ -18,6 +18,7 @@ from cnf.data.dequantize import (
 )
 from cnf.data.ends import ends_in
 from cnf.data.memory import require_memory
+from cnf.data.options import format_set_by
 from cnf.data.reading import read_table
 from cnf.data.selection import (
     Bounds,
@@ -28,7 +29,7 @@ from cnf.data.selection import (
     select_columns,
     without_missing,
 )
-from cnf.data.table import Table, format_set_by
+from cnf.data.table import Table
 from cnf.data.toys import TOYS
 from cnf.data.weights import WeightColumn, effective_rows, resampled
 from cnf.errors import InputError, counted, listing, notify, quoted

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from cnf.data.options import TableFormat, format_set_by
 from cnf.data.reading import read_table
-from cnf.data.table import TableFormat, format_set_by
 from cnf.data.writing import PassedColumns, check_writable, write_table
 from cnf.errors import InputError, Notice
 

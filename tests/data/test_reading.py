@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 
 from cnf.data import files
 from cnf.data.layout import parse_delimited
+from cnf.data.options import TableFormat, format_set_by
 from cnf.data.reading import read_table
-from cnf.data.table import BLOCK_ROWS, TableFormat, format_set_by
+from cnf.data.table import BLOCK_ROWS
 from cnf.errors import InputError, Notice
 
 CLEAN = "id,größe,mass\n007,1.75,1070.5\n008,-1.5,55.25\n009,2,82\n"
