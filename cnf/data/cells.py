@@ -127,6 +127,11 @@ def label(cell: str) -> str:
     return cell[1:] if cell[:1] == "'" and cell[1:].startswith(_FORMULA_STARTS) else cell
 
 
+def numbered_names(count: int) -> list[str]:
+    """Return x1, x2 and so on, the names of columns or coordinates that were given none."""
+    return [f"x{index + 1}" for index in range(count)]
+
+
 def find_label(name: str, names: list[str]) -> list[int]:
     """Return where `name` is among `names`. Letter case counts only where it tells them apart."""
     name, labels = label(name), [label(other) for other in names]

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import filterfalse, islice
 from pathlib import Path
 from typing import IO
@@ -50,7 +50,7 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
         nameless = stack.enter_context(open(file.fileno(), "rb", closefd=False))
         content = stack.enter_context(xopen(nameless, "rb", threads=0))  # so it goes by content
         if content is not nameless:
-            stack.enter_context(refusing_damage(f"{path} is a damaged archive; compress it again."))
+            stack.enter_context(refusing_damaged_archive(str(path)))
         yield content
 
 
@@ -65,6 +65,10 @@ def refusing_damage(message: str) -> Iterator[None]:
         if getattr(error, "errno", None) not in (None, errno.EINVAL):  # such as a full disk
             raise
         raise InputError(message) from error
+
+
+def refusing_damaged_archive(name: str) -> AbstractContextManager[None]:
+    return refusing_damage(f"{name} is a damaged archive; compress it again.")
 
 
 def read_text(path: Path, limit: int) -> str:

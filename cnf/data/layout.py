@@ -126,7 +126,7 @@ def _separator_fit(text: str, separator: str, name: str) -> tuple[int, int, bool
         return (-1, 0, False)
     width = _usual_width(records)
     regular = [record for record in records if len(record.cells) == width]
-    body = [r for r in records[len(records) // 2 :] if not r.marked or len(r.cells) == width]
+    body = [r for r in _later_half(records) if not r.marked or len(r.cells) == width]
     cells = [cell for record in body for cell in record.cells]
     if separator == " " and any(re.search("[,;|]", c) and not is_number(c) for c in cells):
         return (-1, 0, False)  # the spaces lie inside another separator's fields
@@ -178,6 +178,7 @@ class Layout:
         if not body:
             raise InputError(f"{name} holds only comments; add its rows.")
 
+        self._numeric = _numeric_columns(body, self.width)
         start = self._header_index(body)
         if start is None:
             found, titles = _commented_header(comments, body[0], self.width, header), []
@@ -221,9 +222,8 @@ class Layout:
         stated, width = self._stated, self.width
         if stated is False:
             return None
-        tail = [r.cells for r in records[len(records) // 2 :] if len(r.cells) == width]
-        numeric = self._numeric = _numeric_columns(records, width)
-        filled = max((_filled_width(row) for row in tail), default=width)
+        numeric = self._numeric
+        filled = max(map(_filled_width, _later_rows(records, width)), default=width)
         candidates: list[int] = []
         for index, (_, cells) in enumerate(records):
             if len(cells) < filled or _filled_width(cells) > width:
@@ -372,10 +372,20 @@ def refuse_totals(table: Table) -> None:
             )
 
 
+def _later_half(records: list[Record]) -> list[Record]:
+    """Return the second half of some records, where titles and the header cannot be."""
+    return records[len(records) // 2 :]
+
+
+def _later_rows(records: list[Record], width: int) -> list[list[str]]:
+    """Return the cells of the records in the later half that have `width` fields."""
+    return [record.cells for record in _later_half(records) if len(record.cells) == width]
+
+
 def _usual_width(records: list[Record]) -> int:
-    """Return the commonest number of fields, leaning to the end, where titles cannot be."""
+    """Return the commonest number of fields in the later half of the records."""
     plain = [r for r in records if not (r.marked or r.cells[0].startswith(_OTHER_MARKS))] or records
-    return Counter(len(record.cells) for record in plain[len(plain) // 2 :]).most_common(1)[0][0]
+    return Counter(len(record.cells) for record in _later_half(plain)).most_common(1)[0][0]
 
 
 def _filled_width(cells: list[str]) -> int:
@@ -388,5 +398,5 @@ def _filled_width(cells: list[str]) -> int:
 
 def _numeric_columns(records: list[Record], width: int) -> list[int]:
     """Return the columns that are mostly numbers in the later half of the records."""
-    tail = [r.cells for r in records[len(records) // 2 :] if len(r.cells) == width]
+    tail = _later_rows(records, width)
     return [i for i in range(width) if 2 * sum(is_number(r[i]) for r in tail) >= max(len(tail), 1)]

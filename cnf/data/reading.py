@@ -17,11 +17,25 @@ import numpy as np
 import pandas as pd
 
 from cnf.data.cells import find_label, is_number
-from cnf.data.files import bounded_lines, decoded, expanded, opened, refusing_damage
+from cnf.data.files import (
+    bounded_lines,
+    decoded,
+    expanded,
+    opened,
+    refusing_damage,
+    refusing_damaged_archive,
+)
 from cnf.data.layout import Layout, Record, parse_delimited, refuse_totals
 from cnf.data.memory import require_memory
 from cnf.data.options import TableFormat, setting, to_set
-from cnf.data.table import BLOCK_ROWS, SAMPLE_RECORDS, ScratchFile, StoredColumn, Table
+from cnf.data.table import (
+    BLOCK_ROWS,
+    SAMPLE_RECORDS,
+    ScratchFile,
+    StoredColumn,
+    Table,
+    repeated_name,
+)
 from cnf.errors import InputError, import_extra, listing, notify, quoted, suggestion
 
 Shape = Sequence[int] | None
@@ -77,8 +91,7 @@ class _FileReader:
         start, name = file.read(8), self.name
         file.seek(0)
         if start.startswith(b"PK\x03\x04"):
-            damaged = f"{name} is a damaged archive; compress it again."
-            with refusing_damage(damaged), zipfile.ZipFile(file) as archive:
+            with refusing_damaged_archive(name), zipfile.ZipFile(file) as archive:
                 return self._read_archive(file, archive)
         if self.form.sheet is not None:
             raise InputError(f"{name} is not an .xlsx workbook; leave out {setting('sheet')}.")
@@ -110,9 +123,7 @@ class _FileReader:
             _refuse_empty((source.metadata.num_rows, len(names)), self.name)
             ((column, count),) = Counter(names).most_common(1)
             if count > 1:
-                raise InputError(
-                    f"{self.name} has {count} columns called {quoted(column)}; rename all but one."
-                )
+                raise repeated_name(self.name, column, count)
             self._require(source.metadata.num_rows * len(names))
             return Table(self.name, _parquet_columns(source, names), names=names)
 

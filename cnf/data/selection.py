@@ -350,10 +350,8 @@ def without_missing(
     for column in columns:
         missing = table.missing(column, None if numeric is None else column not in numeric)
         if missing.all():
-            raise InputError(
-                f"{table.source}: column {quoted(table.names[column])} has no value in any row; "
-                + ("fill it in, or list it in data.drop." if numeric is None else "fill it in.")
-            )
+            alternative = ", or list it in data.drop" if numeric is None else ""
+            raise InputError(table.empty_column(column) + alternative + ".")
         if missing.any():
             counts.append(f"{missing.sum():,} in {quoted(table.names[column])}")
             incomplete |= missing

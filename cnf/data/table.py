@@ -90,9 +90,9 @@ class Table:
     ) -> None:
         self.source, self.has_header = source, names is not None
         self.headings = names or [""] * len(columns)
-        names = [
-            name.strip() or f"x{i + 1}" for i, name in enumerate([""] * margin + self.headings)
-        ]
+        given = [""] * margin + self.headings
+        defaults = cell_text.numbered_names(len(given))
+        names = [name.strip() or default for name, default in zip(given, defaults, strict=True)]
         self.margin, self.names = names[:margin], names[margin:]
         self._columns = [c.iloc if isinstance(c, pd.Series) else c for c in columns]
         self._lines, self._unit = lines, unit
@@ -135,16 +135,13 @@ class Table:
                 + suggestion(name, self.names)
             )
         if len(found) > 1:
-            raise InputError(
-                f"{self.source} has {len(found)} columns called {quoted(name)}; rename all but one."
-            )
+            raise repeated_name(self.source, name, len(found))
         return found[0]
 
     def values(self, column: int) -> list[str] | pd.Series:
         """Return a column as it was given: the text of a text file, or else typed values."""
-        rows, values = self._rows, self._columns[column]
-        if not isinstance(values, pd.Series) or rows[-1] + 1 - rows[0] < len(values):
-            values = values[rows[0] : rows[-1] + 1]
+        rows = self._rows
+        values = self._columns[column][rows[0] : rows[-1] + 1]
         if len(values) == len(rows):
             return values
         return cell_text.pick(values, np.asarray(rows) - rows[0])
@@ -210,13 +207,15 @@ class Table:
         values = self.parsed(column)
         bad = np.flatnonzero(~np.isfinite(values))
         if 1 < len(bad) == len(self._whole or self) and self.missing(column).all():
-            raise InputError(
-                f"{self.source}: column {quoted(self.names[column])} has no value in any row; "
-                f"fill it in{alternative}."
-            )
+            raise InputError(self.empty_column(column) + alternative + ".")
         if len(bad):
             raise InputError(self.bad_cell(int(bad[0]), column, len(bad) - 1) + alternative + ".")
         return values
+
+    def empty_column(self, column: int) -> str:
+        """Return the message for a column without any value, with the remedy."""
+        name = quoted(self.names[column])
+        return f"{self.source}: column {name} has no value in any row; fill it in"
 
     def bad_cell(self, row: int, column: int, others: int = 0) -> str:
         """Return the message for an unusable cell: its place, its fault and the remedy."""
@@ -292,3 +291,8 @@ class Table:
                     f"{to_set('decimal', 'to point or comma')}."
                 )
         return "."
+
+
+def repeated_name(source: str, name: str, count: int) -> InputError:
+    """Return the error for several columns of one name."""
+    return InputError(f"{source} has {count} columns called {quoted(name)}; rename all but one.")

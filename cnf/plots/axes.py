@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 
+from cnf.data.cells import numbered_names
 from cnf.errors import quoted, suggestion
 from cnf.fields.box import Box
 
@@ -107,7 +108,7 @@ def checked_limits(limits: Limits | Sequence[Limits], count: int) -> list[Limits
 def column_names(names: Sequence[str] | None, count: int) -> list[str]:
     """Return the given names, checked against the count, or else x1, x2 and so on."""
     if names is None:
-        return [f"x{index + 1}" for index in range(count)]
+        return numbered_names(count)
     listed = [names] if isinstance(names, str) else [str(name) for name in names]
     if len(listed) != count:
         raise ValueError(f"names must have {count} entries, one a coordinate, got {len(listed)}.")
