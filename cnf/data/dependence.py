@@ -61,7 +61,7 @@ def dependent_columns(written: np.ndarray, *, logarithmic: bool = False) -> Iter
 
     @cache
     def rounding(column: int) -> float:
-        return rounding_error(written[:, column], relative=logarithmic) / points[:, column].std()
+        return _rounding_error(written[:, column], relative=logarithmic) / points[:, column].std()
 
     while place < len(kept):
         # R's diagonal is what is left of each column once those before it have been fitted to it.
@@ -95,7 +95,7 @@ def _typical_rows(
     return sample[np.argsort(leverage)[: int((1 - _TRIMMED_FRACTION) * len(sample))]]
 
 
-def rounding_error(values: np.ndarray, *, relative: bool = False) -> float:
+def _rounding_error(values: np.ndarray, *, relative: bool = False) -> float:
     """Return the root mean square error of values cut to their decimals, digits or float32."""
     sample = np.abs(thinned(values[values != 0], _ROWS_FOR_DIGITS))
     written = [Decimal(f"{value:.15g}").normalize().as_tuple() for value in sample]

@@ -57,9 +57,9 @@ class Ends(NamedTuple):
 
     def other_unit(self, values: np.ndarray) -> Unit | None:
         """Return the unit that angles seem to have, if it is not that of these ends."""
-        low, high = np.quantile(values, [0.01, 0.99])
         if not self.periodic:
             return None
+        low, high = np.quantile(values, [0.01, 0.99])
         if self.length > 50 and _turn_holding(low, high, "radians") and high - low > 1:
             return "radians"
         lowest, highest = self.plausible

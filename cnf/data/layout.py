@@ -34,12 +34,15 @@ def parse_delimited(
     lines: Iterable[str],
     name: str,
     form: TableFormat,
-    watch: Callable[[int], None] = lambda cells: None,
+    on_block: Callable[[int], None] = lambda cells: None,
 ) -> Table:
-    """Read delimited text as a table of exact cell texts. `watch` hears the count of cells read."""
+    """Read delimited text as a table of exact cell texts.
+
+    `on_block` is called after each block of rows, with the number of cells read so far.
+    """
     records, separator = _records(iter(lines), name, form)
     layout = Layout(records, name, form.header, "line", spaced=separator == " ")
-    numbers, columns, used = _store_rows(layout, name, watch)
+    numbers, columns, used = _store_rows(layout, name, on_block)
     names = None if layout.names is None else (layout.names + [""] * layout.width)[used]
     table = Table(
         name,
@@ -61,8 +64,8 @@ def _records(lines: Iterator[str], name: str, form: TableFormat) -> tuple[Iterat
     lines = (line.replace("\0", "") for line in islice(lines, form.skip_lines, None))
     head = list(islice(lines, 4 * SAMPLE_RECORDS))
     separator = None if form.separator is None else separator_named(form.separator)
-    excels = r'"?sep=([^"\n])"?[,;\t ]*\n'
-    if head and (declared := re.fullmatch(excels, head[0], re.IGNORECASE)):
+    excel_hint = r'"?sep=([^"\n])"?[,;\t ]*\n'
+    if head and (declared := re.fullmatch(excel_hint, head[0], re.IGNORECASE)):
         separator, head[0] = separator or declared[1], "\n"
     separator = separator or _detect_separator("".join(head), name)
     return _split_records(chain(head, lines), separator, name, form.skip_lines + 1), separator
@@ -310,9 +313,12 @@ def _commented_header(
 
 
 def _store_rows(
-    layout: Layout, name: str, watch: Callable[[int], None]
+    layout: Layout, name: str, on_block: Callable[[int], None]
 ) -> tuple[StoredColumn, list[StoredColumn], slice]:
-    """Return the line numbers, the columns, and those between the empty ones at either side."""
+    """Store the rows by column, in a scratch file.
+
+    Returns their line numbers, the columns, and the slice that omits empty ones at either side.
+    """
     width, rows, file = layout.width, layout.rows(), ScratchFile()
     lines, *columns = stored = [StoredColumn(file, _split_cells) for _ in range(1 + width)]
     filled = {column for column, heading in enumerate(layout.names or []) if heading.strip()}
@@ -328,7 +334,7 @@ def _store_rows(
         texts = [str(row.line) for row in block], *zip(*(row.cells for row in block), strict=True)
         for column, cells in zip(stored, texts, strict=True):
             column.append(len(block), "\0".join(cells).encode())  # no cell holds a null
-        watch(len(lines) * width)
+        on_block(len(lines) * width)
 
     needed = max(filled, default=width - 1) + 1
     for (length, last_filled), line in first_of_shape.items():

@@ -109,11 +109,12 @@ class _FileReader:
         return self._read_text(file, size)
 
     def _read_text(self, file: IO[bytes], size: int) -> Table:
-        def watch(cells: int) -> None:
+        def require_room(cells: int) -> None:
             self._require(cells * max(1, size / file.tell()))  # the rest is like what was read
 
         with decoded(file, self.name, self.form.encoding) as text:
-            return parse_delimited(bounded_lines(text, self.name), self.name, self.form, watch)
+            lines = bounded_lines(text, self.name)
+            return parse_delimited(lines, self.name, self.form, require_room)
 
     def _read_parquet(self, file: IO[bytes]) -> Table:
         parquet = import_extra("pyarrow.parquet", "parquet", f"Reading {self.name}")

@@ -19,10 +19,11 @@ from cnf.errors import InputError, counted, listing, notify, quoted
 Bounds = tuple[float | None, float | None]
 
 _MOST_CATEGORIES = 256
-_FEW_VALUES = 10
+_FEW_CATEGORIES = 10  # So many are allowed however short the table is.
+_FEW_ROWS = 10  # So few may look like identifiers or totals by chance.
 _LARGEST_MAGNITUDE = 1e150  # squares must stay within float64
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|index|key|no|nr)\.?)|.*#|.*[a-z]I[dD]")
-_ROWS_AT_ONCE = 2**14
+_ROWS_SEARCHED = 2**14  # for a number, in a column that is mostly text
 _REFUSED_RESIDUAL, _COARSEST_STEP = 1e-4, 1e-2  # in standard deviations
 
 
@@ -137,16 +138,12 @@ def select_columns(
         raise InputError(f"{first} Nor can {names} be modelled as they are.") if others else first
     numbers = {i: _varying_numbers(table, i, "") for i in given if not table.is_text(i)}
     numeric = [
-        *map(
-            NumericColumn,
-            modelled,
-            points.T,
-            *zip(*((c.bounds, c.ends) for c in chosen), strict=True),
-        ),
-        *map(NumericColumn, numbers, numbers.values()),
+        NumericColumn(index, values, column.bounds, column.ends)
+        for index, values, column in zip(modelled, points.T, chosen, strict=True)
     ]
-    _notice_totals(table, points)
-    _notice_other_units(table.source, chosen, points)
+    numeric += [NumericColumn(index, values) for index, values in numbers.items()]
+    _report_totals(table, points)
+    _report_other_units(table.source, chosen, points)
     pooled = len(modelled) * pixels
     outlying = rows_with_outliers(table, numeric, drop=drop_outliers, pixels=pooled)
     sound = ~outlying if outlying.any() else slice(None)
@@ -167,7 +164,7 @@ def select_columns(
 
 def is_identifier(name: str, values: np.ndarray) -> bool:
     """Whether whole numbers all differ, and are consecutive or have an identifier's name."""
-    if len(values) <= _FEW_VALUES or (values != values.round()).any():
+    if len(values) <= _FEW_ROWS or (values != values.round()).any():
         return False
     gaps = np.diff(np.sort(values))
     return bool(gaps.all() and ((gaps == 1).all() or _IDENTIFIER.fullmatch(name)))
@@ -178,7 +175,7 @@ def categories_of(table: Table, index: int) -> list[str] | None:
     levels: set[str] = set()
     for part in table.parts():
         levels.update(map(label, set(part.text(index))))
-        if len(levels) > min(_MOST_CATEGORIES, max(_FEW_VALUES, len(table) / 2)):
+        if len(levels) > min(_MOST_CATEGORIES, max(_FEW_CATEGORIES, len(table) / 2)):
             return None
     return sorted(levels)
 
@@ -199,8 +196,9 @@ def _modelled_values(table: Table, index: int, column: ModelledColumn, pixel: bo
             f"Column {quoted(name)} has ends in both model.space and model.transform; keep one."
         )
     table.index(name, "is modelled")  # later tables could not tell two of a name apart
-    if table.is_text(index) and np.isnan(table.take(slice(_ROWS_AT_ONCE)).parsed(index)).all():
-        row = int(np.argmin(table.take(slice(_ROWS_AT_ONCE)).missing(index)))
+    head = table.take(slice(_ROWS_SEARCHED))
+    if table.is_text(index) and np.isnan(head.parsed(index)).all():
+        row = int(np.argmin(head.missing(index)))
         if is_accounting_negative(table.cell(row, index)):
             raise InputError(table.bad_cell(row, index) + ".")
         remedy = (
@@ -291,19 +289,19 @@ def _categorical_context(table: Table, index: int) -> CategoricalContext:
     return CategoricalContext(name=name, levels=levels)
 
 
-def _notice_totals(table: Table, points: np.ndarray) -> None:
+def _report_totals(table: Table, points: np.ndarray) -> None:
     """Point out a last row of sums."""
     rows = len(points)
     with np.errstate(over="ignore", invalid="ignore"):
         sums = points[:-1].sum(0)
-    if rows > _FEW_VALUES and np.allclose(points[-1], sums, rtol=1e-4, atol=0):
+    if rows > _FEW_ROWS and np.allclose(points[-1], sums, rtol=1e-4, atol=0):
         notify(
             f"{table.source}, {table.row_name(rows - 1)} is the sum of the rows above it; "
             "if it holds totals, delete it."
         )
 
 
-def _notice_other_units(source: str, columns: list[ModelledColumn], points: np.ndarray) -> None:
+def _report_other_units(source: str, columns: list[ModelledColumn], points: np.ndarray) -> None:
     """Point out angles in radians between ends in degrees, or the reverse."""
     units = [c.ends and c.ends.other_unit(u) for c, u in zip(columns, points.T, strict=True)]
     for unit in dict.fromkeys(filter(None, units)):
