@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 
@@ -24,7 +25,12 @@ Limits = tuple[float, float]
 Panels = Sequence[Axes] | Sequence[Sequence[Axes]] | np.ndarray
 
 
-def axes_or_new(ax: Axes | None) -> Axes:
+def new_figure(width: float, height: float) -> Figure:
+    """Return a figure of this size in inches, without involving pyplot."""
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def axes_or_new(ax: Axes | Panels | None) -> Axes:
     """Return the caller's axes, or those of a new figure."""
     return panels_or_new(ax, (1, 1), size=(5, 4))[0, 0]
 

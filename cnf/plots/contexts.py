@@ -5,7 +5,7 @@ from scipy.cluster.vq import kmeans
 from scipy.stats import rankdata
 
 _CONTEXTS = 3
-_NEAR_SHARE, _FEWEST_NEAR = 0.1, 40
+_NEAR_FRACTION, _FEWEST_NEAR = 0.1, 40
 _FEWEST_ALIKE = 5
 
 
@@ -32,5 +32,5 @@ def _near(ranks: np.ndarray, row: int) -> np.ndarray:
     distances = np.square(ranks[rows] - ranks[row]).sum(1)
     if np.count_nonzero(distances == 0) >= _FEWEST_NEAR:
         return rows[distances == 0]
-    count = min(max(int(_NEAR_SHARE * len(ranks)), _FEWEST_NEAR), len(rows))
+    count = min(max(int(_NEAR_FRACTION * len(ranks)), _FEWEST_NEAR), len(rows))
     return rows[distances <= np.sort(distances)[count - 1]]

@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.quiver import Quiver
 from torch import Tensor
 
-from cnf.data.ends import Ends, ends_in
+from cnf.data.ends import Ends
 from cnf.flow.model import CNF
 from cnf.plots.axes import MODEL_COLOUR, Limits, Panels, axes_or_new, label_axes, panels_or_new
 from cnf.plots.view import Fitted, Quantity, View, ViewOptions, flow_of
@@ -184,9 +184,7 @@ def trajectories(
     """
     times = np.linspace(0, flow_of(flow).t1, _TIMES_ON_A_PATH)
     view = View(flow, [None], **options)
-    paths, labels = view.paths(start, times.tolist()), view.labels
-    space = ends_in(view.flow.space, view.dim)
-    ends = [space[axis] for axis in view.shown]
+    paths, labels, ends = view.paths(start, times.tolist()), view.labels, view.ends
     if len(view.shown) == 1:
         paths = np.stack(np.broadcast_arrays(times, paths[..., 0]), axis=-1)
         labels, ends = ["t", *labels], [None, *ends]
@@ -241,7 +239,7 @@ def density_over_time(
     densities = [_positive(view, _density_at(view, t)) for t in chosen]
     captions = [f"t = {t:.3g}" for t in chosen]
     if len(view.shown) == 1:
-        shared = panels_or_new(ax, (1, 1), size=(5, 4))[0, 0]
+        shared = axes_or_new(ax)
         colours = colormaps["viridis"](np.linspace(0, 0.9, len(chosen)))
         lines: list[Drawn] = [
             _curve(view, values, "density p", shared, color=colour, label=caption)
@@ -311,7 +309,7 @@ def _draw_signed(view: View, t: float | None, name: str, label: str, ax: Axes | 
 
 def _curve(view: View, values: np.ndarray, quantity: str, ax: Axes, **style: Any) -> Line2D:
     label_axes(ax, (*view.labels, view.caption(quantity)))
-    if ends_in(view.flow.space, view.dim)[view.shown[0]] is not None:
+    if view.ends[0] is not None:
         ax.set_xlim(view.limits[0])
     return ax.plot(view.centres(len(values))[:, 0], values, **{"color": MODEL_COLOUR, **style})[0]
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from cnf.flow.model import CNF
-from cnf.plots.axes import DATA_COLOUR, MODEL_COLOUR, label_axes, limits_in, wrap
+from cnf.plots.axes import DATA_COLOUR, MODEL_COLOUR, label_axes, limits_in, new_figure, wrap
 from cnf.plots.flows import density, draw_positive, prob_laplacian
 from cnf.plots.tables import MOST_PAIRED_COLUMNS, histogram, pairs, scatter
 from cnf.plots.view import View, ViewOptions
@@ -41,19 +41,19 @@ def fit(
     shown, part = _shown(shown, names, MOST_PAIRED_COLUMNS)
     if not len(shown) == len(names) <= 2:
         side = max(2 + 1.6 * len(shown), 6)
-        figure = _figure(side, side)
+        figure = new_figure(side, side)
         figure.suptitle(_LEGEND + part)
         panels = figure.subplots(len(shown), len(shown))
         pairs(data, samples, columns=shown, names=names, space=flow.space, ax=panels)
         return figure
     limits = [limits_in(flow.space, axis, data[:, axis]) for axis in shown]
     if len(names) == 1:
-        figure = _figure(12, 3.8)
+        figure = new_figure(12, 3.8)
         first, *maps = figure.subplots(1, 3, sharex=True)
         pairs(data, samples, names=names, space=flow.space, ax=first)
         first.set_title("Data and samples")
     else:
-        figure = _figure(10, 8)
+        figure = new_figure(10, 8)
         clouds, maps = figure.subplots(2, 2, sharex=True, sharey=True)
         styles = ((data, DATA_COLOUR, "Data"), (samples, MODEL_COLOUR, "Samples from the flow"))
         for ax, (points, colour, title) in zip(clouds, styles, strict=True):
@@ -81,7 +81,7 @@ def conditional_fit(
     shown, part = _shown(shown, names, _PAIRED_AT_A_CONTEXT)
     count, mapped = len(shown), len(shown) == len(names) <= 2
     width = 4.2 if mapped else max(1 + 1.35 * count, 4.2)
-    figure = _figure(max(width * len(conditions), 7), 9.5 if mapped else width + 1)
+    figure = new_figure(max(width * len(conditions), 7), 9.5 if mapped else width + 1)
     figure.suptitle(f"{_LEGEND}, in the rows nearest to each condition{part}")
     near = np.concatenate([condition.rows for condition in conditions])
     limits = [limits_in(flow.space, axis, data[near, axis]) for axis in shown]
@@ -116,7 +116,7 @@ def _shown(shown: Shown, names: Sequence[str], most: int) -> tuple[list[int], st
 
 def images(data: np.ndarray, samples: np.ndarray) -> Figure:
     """Return a grid of images beside one of samples, on the data's scale of brightness."""
-    figure = _figure(10, 5.3)
+    figure = new_figure(10, 5.3)
     low, high = np.quantile(data, [0.005, 0.995])
     titles = ("Data", "Samples from the flow")
     for ax, shown, title in zip(figure.subplots(1, 2), (data, samples), titles, strict=True):
@@ -155,7 +155,7 @@ def evolution(
     """
     shown, part = _shown(shown, names, 2)
     rows, columns = (1, 1) if len(times) == 1 else (2, 3)
-    figure = _figure(2.5 + 3.5 * columns, 1.5 + 2.8 * rows)
+    figure = new_figure(2.5 + 3.5 * columns, 1.5 + 2.8 * rows)
     panels = figure.subplots(rows, columns, squeeze=False).ravel()
     view = View(flow, times, columns=shown, names=names)
     samples = [view.samples(t, 2000 if part else 500)[:, shown] for t in times]
@@ -204,15 +204,9 @@ def wave_function(flow: CNF, names: Sequence[str]) -> Figure:
     view, label, peak = View(flow, [None], names=names), "wave function", 0.0
     if len(names) > 2:
         # A slice of a wave function in many dimensions can be too small for floating point.
-        label, peak = (
-            "wave function over its peak",
-            np.nanmax(view.log_prob(view.centres(21), None)),
-        )
-    figure = _figure(6, 4.3)
+        label = "wave function over its peak"
+        peak = np.nanmax(view.log_prob(view.centres(21), None))
+    figure = new_figure(6, 4.3)
     ax = figure.subplots()
     draw_positive(view, lambda cells: np.exp((view.log_prob(cells, None) - peak) / 2), label, ax)
     return figure
-
-
-def _figure(width: float, height: float) -> Figure:
-    return Figure(figsize=(width, height), layout="constrained")

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from cnf.fields.links import Links
 from cnf.flow.model import CNF
-from cnf.plots.axes import MODEL_COLOUR, axes_or_new, label_axes, view_limits
+from cnf.plots.axes import MODEL_COLOUR, axes_or_new, label_axes, new_figure, view_limits
 from cnf.plots.view import View
 
 _POSITIONS = 100_000  # of single particles in a run's figure
@@ -89,7 +89,7 @@ def overview(flow: CNF, species: Sequence[Hashable]) -> Figure:
     """Return the figure that a run of particles saves."""
     count, dim = flow.event_shape
     x = View(flow, [None]).samples(None, _POSITIONS // max(count, 4)).reshape(-1, count, dim)
-    figure = Figure(figsize=(11 if count > 1 else 5.5, 4.3), layout="constrained")
+    figure = new_figure(11 if count > 1 else 5.5, 4.3)
     left, *others = figure.subplots(1, 1 + (count > 1), squeeze=False)[0]
     one_body_density(x, ax=left)
     left.set_title("One-body density" + ", summed over the other axes" * (dim > 2))

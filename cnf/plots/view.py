@@ -12,7 +12,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from cnf.checks import whole_number
-from cnf.data.ends import ends_in
+from cnf.data.ends import Ends, ends_in
 from cnf.errors import listing, quoted
 from cnf.fields.box import Box
 from cnf.flow.model import CNF
@@ -24,8 +24,8 @@ Quantity: TypeAlias = Callable[[np.ndarray], np.ndarray]
 """What is drawn, as a function of the shown coordinates: from `(cells, shown)` to `(cells,)`."""
 
 _SAMPLES = 1000
-# Second differences, as shares of the scale: one that a grid does not resolve, and for each halving
-# of the cells, one that may be interpolated.
+# Second differences, as fractions of the scale: one that a grid does not resolve, and for each
+# halving of the cells, one that may be interpolated.
 _ROUGH, _SMOOTH = 0.2, (0.01, 0.1)
 
 
@@ -96,13 +96,19 @@ class View:
         return checked_limits(self._limits, len(self.shown))
 
     @property
+    def ends(self) -> list[Ends | None]:
+        """Each shown coordinate's ends in the flow's space, or `None` for an open one."""
+        ends = ends_in(self.flow.space, self.dim)
+        return [ends[axis] for axis in self.shown]
+
+    @property
     def grid(self) -> np.ndarray:
         return self.centres(self.size)
 
     def centres(self, size: int) -> np.ndarray:
         """Return a grid's cell centres, `(cells, shown)`. The first coordinate changes fastest."""
-        shares = (np.arange(size) + 0.5) / size
-        mesh = np.meshgrid(*(low + (high - low) * shares for low, high in self.limits))
+        fractions = (np.arange(size) + 0.5) / size
+        mesh = np.meshgrid(*(low + (high - low) * fractions for low, high in self.limits))
         return np.column_stack([axis.ravel() for axis in mesh])
 
     def refined(self, values: np.ndarray, quantity: Quantity, scale: Limits) -> np.ndarray:
