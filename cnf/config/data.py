@@ -13,7 +13,6 @@ from pydantic import (
     ValidatorFunctionWrapHandler,
     WithJsonSchema,
     WrapValidator,
-    field_validator,
     model_validator,
 )
 
@@ -34,8 +33,10 @@ _DEQUANTIZE_SCHEMA: dict[str, Any] = {
 def _dequantized(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
     if isinstance(value, str):
         word = value.strip().casefold()
-        if word in ("true", "yes", "on", "all", "auto", "false", "no", "off", "none"):
-            return word in ("true", "yes", "on", "all", "auto")
+        if word in ("true", "yes", "on", "all", "auto"):
+            return True
+        if word in ("false", "no", "off", "none"):
+            return False
         return [value]
     try:
         return False if value is None else handler(value)
@@ -108,10 +109,12 @@ class DataConfig(Section):
         WithJsonSchema({"type": "string", "ge": 0, "lt": 1}),
     ] = Field(0.1, description="The fraction of rows that guides training, or a table of them.")
     test: Fraction = Field(0.1, description="The fraction of rows held out for the final figure.")
-    separator: str | None = Field(
+    separator: Annotated[str, AfterValidator(separator_named)] | None = Field(
         None, description="comma, semicolon, tab, space or one character; detected unless set."
     )
-    decimal: str | None = Field(None, description="point or comma; detected unless set.")
+    decimal: Annotated[str, AfterValidator(decimal_named)] | None = Field(
+        None, description="point or comma; detected unless set."
+    )
     header: bool | None = Field(
         None, description="Whether a line names the columns; detected unless set."
     )
@@ -124,16 +127,6 @@ class DataConfig(Section):
     sheet: str | None = Field(
         None, description="A workbook's sheet, by name or counted from 1; needed among several."
     )
-
-    @field_validator("separator")
-    @classmethod
-    def _separator(cls, value: str | None) -> str | None:
-        return None if value is None else separator_named(value)
-
-    @field_validator("decimal")
-    @classmethod
-    def _decimal(cls, value: str | None) -> str | None:
-        return None if value is None else decimal_named(value)
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

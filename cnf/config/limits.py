@@ -23,11 +23,11 @@ _ROUNDING_OF_ERRORS = 0.01  # in a step's error estimate, in units of eps times 
 
 def require_usable_numbers(config: Config) -> None:
     """Refuse numbers whose squares the config's dtype cannot hold, and steps that cannot arrive."""
-    span = torch.finfo(getattr(torch, config.dtype))
+    finfo = torch.finfo(getattr(torch, config.dtype))
     for key, value in _numbers(config.replace(data=None), ""):
         name = key.rpartition(".")[2]
-        large = abs(value) > span.max**0.5 and name not in _UNBOUNDED
-        if large or (name in _DIVISORS and value < span.tiny**0.5):
+        large = abs(value) > finfo.max**0.5 and name not in _UNBOUNDED
+        if large or (name in _DIVISORS and value < finfo.tiny**0.5):
             wider = ", or set dtype to float64" if config.dtype == "float32" else ""
             raise InputError(
                 f"{key} is {value:g}, which is too {'large' if large else 'small'} to square in "
@@ -38,8 +38,13 @@ def require_usable_numbers(config: Config) -> None:
             f"model.t1 is {config.model.t1:g}, which is too long to solve; only a Fokker-Planck "
             "equation gives time a meaning, so leave it at 1."
         )
+    _require_usable_steps(config, finfo.eps)
+
+
+def _require_usable_steps(config: Config, eps: float) -> None:
+    """Refuse a solver whose grid, tolerances or longest step cannot take it to `model.t1`."""
     solver, length = config.solver.resolved(), config.model.t1 / config.model.blocks
-    too_tight = max(solver.rtol, solver.atol) * solver.max_steps < _ROUNDING_OF_ERRORS * span.eps
+    too_tight = max(solver.rtol, solver.atol) * solver.max_steps < _ROUNDING_OF_ERRORS * eps
     if solver.grid and not min(solver.grid) <= 0 < config.model.t1 <= max(solver.grid):
         raise InputError(
             f"solver.grid must reach from 0 to model.t1, which is {config.model.t1:g}."
@@ -47,7 +52,7 @@ def require_usable_numbers(config: Config) -> None:
     if too_tight and not (solver.steps or solver.grid or solver.method.startswith("scipy:")):
         raise InputError(
             f"solver.rtol and solver.atol are too far below {config.dtype}'s precision, "
-            f"{span.eps:.1g}, for {solver.max_steps:,} steps to meet them; raise them."
+            f"{eps:.1g}, for {solver.max_steps:,} steps to meet them; raise them."
         )
     if solver.max_step_size and length / solver.max_step_size > solver.max_steps:
         raise InputError(
@@ -57,7 +62,10 @@ def require_usable_numbers(config: Config) -> None:
 
 
 def require_room_to_train(config: Config) -> None:
-    """Judge by the config alone. A key that is still to be chosen counts as its smallest value."""
+    """Refuse a config whose weights or batches cannot fit in memory, before any data is read.
+
+    A key that is still to be chosen counts as its smallest value.
+    """
     config = config.with_defaults(_SMALLEST)
     dim, train = config.model.dim or 1, config.train
     _require_room_for_weights(config, dim, 0, "lower model.hidden, model.blocks or model.dim")
@@ -71,7 +79,7 @@ def require_room_to_train(config: Config) -> None:
 
 
 def require_room_for_table(config: Config, columns: Columns, rows: int) -> None:
-    """Judge a resolved config, once the training rows and their width are known."""
+    """Refuse a resolved config whose weights or batches cannot fit in memory with this table."""
     dim = len(columns.names)
     remedy = "lower model.hidden or model.blocks, or use fewer columns or categories"
     _require_room_for_weights(config, dim, columns.context_dim, remedy)
@@ -117,4 +125,4 @@ def _on_host(config: Config) -> bool:
 
 
 def _itemsize(config: Config) -> int:
-    return 4 if config.dtype == "float32" else 8
+    return getattr(torch, config.dtype).itemsize

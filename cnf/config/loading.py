@@ -87,9 +87,9 @@ def anchor_paths(raw: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def _with_paths(raw: Any, section: type[Section], change: Callable[[Path], str]) -> Any:
     """Apply `change` to every path in a section, and to the file of every `file.py:name`."""
-    if not isinstance(section.expand(raw), Mapping):
+    if not isinstance(written := section.expand(raw), Mapping):
         return raw  # Validation will say what is wrong with it.
-    changed = dict(section.expand(raw))
+    changed = dict(written)
     for key, value in changed.items():
         if (inner := section.subsection(key)) is not None:
             changed[key] = _with_paths(value, inner, change)
@@ -100,7 +100,7 @@ def _with_paths(raw: Any, section: type[Section], change: Callable[[Path], str])
         elif key in ("source", "diffusion") and isinstance(value, str) and ".py:" in value:
             file, _, name = value.rpartition(":")
             changed[key] = f"{change(Path(file))}:{name}"
-    return changed if isinstance(raw, Mapping) or changed != section.expand(raw) else raw
+    return changed if isinstance(raw, Mapping) or changed != written else raw
 
 
 def _without_objects(plain: Any) -> Any:

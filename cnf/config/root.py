@@ -90,7 +90,10 @@ class SolverConfig(Section):
         return library + colon + (name if library == "scipy" else name.casefold())
 
     def resolved(self) -> Self:
-        """Fill in the fastest way, which is fixed steps, unless a key speaks of adaptive ones."""
+        """Return the section with its method, steps and adjoint filled in.
+
+        Fixed steps are fastest, and are chosen unless a key that is set concerns adaptive ones.
+        """
         given, steps = self.model_fields_set, self.steps
         keys = (self.density_rtol, self.density_atol, self.per_sample, self.pid)
         adaptive = given & {"steps", "rtol", "atol", "max_step_size"} or any(keys)

@@ -33,7 +33,7 @@ class Section(BaseModel):
 
     @classmethod
     def expand(cls, value: Any) -> Any:
-        """Return a section as it was written, with its shorthand spelt out."""
+        """Return a section as it was written, with any shorthand expanded to a mapping."""
         if value is None:
             return {}
         if cls.shorthand is None or isinstance(value, Mapping | Section):

@@ -21,6 +21,8 @@ from cnf.errors import InputError, quoted, suggestion
 
 @dataclass(frozen=True)
 class _Choice(BeforeValidator):
+    """A validator whose JSON Schema is the list of its options."""
+
     options: tuple[str, ...] = ()
 
     def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
@@ -28,6 +30,8 @@ class _Choice(BeforeValidator):
 
 
 class _OrOneItem(BeforeValidator):
+    """A list's validator whose JSON Schema also allows a single item, or null."""
+
     def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
         listed = handler(schema)
         return {"anyOf": [listed, listed["items"], {"type": "null"}]}

@@ -35,6 +35,7 @@ class OnFlatPoints:
 
 
 def built_in(function: Callable) -> Callable:
+    """Return the function inside an `OnFlatPoints`, or any other as it is."""
     return function.function if isinstance(function, OnFlatPoints) else function
 
 

@@ -55,6 +55,8 @@ def pair_distances(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class GaussianPair:
+    """The pair energy strength exp(-r^2 / (2 width^2))."""
+
     strength: float
     width: float
 
@@ -64,6 +66,8 @@ class GaussianPair:
 
 @dataclass(frozen=True)
 class PolynomialPair:
+    """The pair energy quadratic (r - distance)^2 + quartic (r - distance)^4."""
+
     quadratic: float
     quartic: float
     distance: float
