@@ -10,16 +10,8 @@ from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 from cnf.data.cells import is_missing, is_number, label
-from cnf.data.table import (
-    BLOCK_ROWS,
-    SAMPLE_RECORDS,
-    ScratchFile,
-    StoredColumn,
-    Table,
-    TableFormat,
-    separator_named,
-    to_set,
-)
+from cnf.data.options import TableFormat, separator_named, to_set
+from cnf.data.table import BLOCK_ROWS, SAMPLE_RECORDS, ScratchFile, StoredColumn, Table
 from cnf.errors import InputError, counted, listing, notify, quoted
 
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
@@ -42,12 +34,15 @@ def parse_delimited(
     lines: Iterable[str],
     name: str,
     form: TableFormat,
-    watch: Callable[[int], None] = lambda cells: None,
+    on_block: Callable[[int], None] = lambda cells: None,
 ) -> Table:
-    """Read delimited text as a table of exact cell texts. `watch` hears the count of cells read."""
+    """Read delimited text as a table of exact cell texts.
+
+    `on_block` is called after each block of rows, with the number of cells read so far.
+    """
     records, separator = _records(iter(lines), name, form)
     layout = Layout(records, name, form.header, "line", spaced=separator == " ")
-    numbers, columns, used = _store_rows(layout, name, watch)
+    numbers, columns, used = _store_rows(layout, name, on_block)
     names = None if layout.names is None else (layout.names + [""] * layout.width)[used]
     table = Table(
         name,
@@ -69,8 +64,8 @@ def _records(lines: Iterator[str], name: str, form: TableFormat) -> tuple[Iterat
     lines = (line.replace("\0", "") for line in islice(lines, form.skip_lines, None))
     head = list(islice(lines, 4 * SAMPLE_RECORDS))
     separator = None if form.separator is None else separator_named(form.separator)
-    excels = r'"?sep=([^"\n])"?[,;\t ]*\n'
-    if head and (declared := re.fullmatch(excels, head[0], re.IGNORECASE)):
+    excel_hint = r'"?sep=([^"\n])"?[,;\t ]*\n'
+    if head and (declared := re.fullmatch(excel_hint, head[0], re.IGNORECASE)):
         separator, head[0] = separator or declared[1], "\n"
     separator = separator or _detect_separator("".join(head), name)
     return _split_records(chain(head, lines), separator, name, form.skip_lines + 1), separator
@@ -134,7 +129,7 @@ def _separator_fit(text: str, separator: str, name: str) -> tuple[int, int, bool
         return (-1, 0, False)
     width = _usual_width(records)
     regular = [record for record in records if len(record.cells) == width]
-    body = [r for r in records[len(records) // 2 :] if not r.marked or len(r.cells) == width]
+    body = [r for r in _later_half(records) if not r.marked or len(r.cells) == width]
     cells = [cell for record in body for cell in record.cells]
     if separator == " " and any(re.search("[,;|]", c) and not is_number(c) for c in cells):
         return (-1, 0, False)  # the spaces lie inside another separator's fields
@@ -186,6 +181,7 @@ class Layout:
         if not body:
             raise InputError(f"{name} holds only comments; add its rows.")
 
+        self._numeric = _numeric_columns(body, self.width)
         start = self._header_index(body)
         if start is None:
             found, titles = _commented_header(comments, body[0], self.width, header), []
@@ -229,9 +225,8 @@ class Layout:
         stated, width = self._stated, self.width
         if stated is False:
             return None
-        tail = [r.cells for r in records[len(records) // 2 :] if len(r.cells) == width]
-        numeric = self._numeric = _numeric_columns(records, width)
-        filled = max((_filled_width(row) for row in tail), default=width)
+        numeric = self._numeric
+        filled = max(map(_filled_width, _later_rows(records, width)), default=width)
         candidates: list[int] = []
         for index, (_, cells) in enumerate(records):
             if len(cells) < filled or _filled_width(cells) > width:
@@ -318,9 +313,12 @@ def _commented_header(
 
 
 def _store_rows(
-    layout: Layout, name: str, watch: Callable[[int], None]
+    layout: Layout, name: str, on_block: Callable[[int], None]
 ) -> tuple[StoredColumn, list[StoredColumn], slice]:
-    """Return the line numbers, the columns, and those between the empty ones at either side."""
+    """Store the rows by column, in a scratch file.
+
+    Returns their line numbers, the columns, and the slice that omits empty ones at either side.
+    """
     width, rows, file = layout.width, layout.rows(), ScratchFile()
     lines, *columns = stored = [StoredColumn(file, _split_cells) for _ in range(1 + width)]
     filled = {column for column, heading in enumerate(layout.names or []) if heading.strip()}
@@ -336,7 +334,7 @@ def _store_rows(
         texts = [str(row.line) for row in block], *zip(*(row.cells for row in block), strict=True)
         for column, cells in zip(stored, texts, strict=True):
             column.append(len(block), "\0".join(cells).encode())  # no cell holds a null
-        watch(len(lines) * width)
+        on_block(len(lines) * width)
 
     needed = max(filled, default=width - 1) + 1
     for (length, last_filled), line in first_of_shape.items():
@@ -380,10 +378,20 @@ def refuse_totals(table: Table) -> None:
             )
 
 
+def _later_half(records: list[Record]) -> list[Record]:
+    """Return the second half of some records, where titles and the header cannot be."""
+    return records[len(records) // 2 :]
+
+
+def _later_rows(records: list[Record], width: int) -> list[list[str]]:
+    """Return the cells of the records in the later half that have `width` fields."""
+    return [record.cells for record in _later_half(records) if len(record.cells) == width]
+
+
 def _usual_width(records: list[Record]) -> int:
-    """Return the commonest number of fields, leaning to the end, where titles cannot be."""
+    """Return the commonest number of fields in the later half of the records."""
     plain = [r for r in records if not (r.marked or r.cells[0].startswith(_OTHER_MARKS))] or records
-    return Counter(len(record.cells) for record in plain[len(plain) // 2 :]).most_common(1)[0][0]
+    return Counter(len(record.cells) for record in _later_half(plain)).most_common(1)[0][0]
 
 
 def _filled_width(cells: list[str]) -> int:
@@ -396,5 +404,5 @@ def _filled_width(cells: list[str]) -> int:
 
 def _numeric_columns(records: list[Record], width: int) -> list[int]:
     """Return the columns that are mostly numbers in the later half of the records."""
-    tail = [r.cells for r in records[len(records) // 2 :] if len(r.cells) == width]
+    tail = _later_rows(records, width)
     return [i for i in range(width) if 2 * sum(is_number(r[i]) for r in tail) >= max(len(tail), 1)]

@@ -1,4 +1,4 @@
-"""Tables: the options for reading one, the storage of its columns, and their conversion."""
+"""A table's columns, kept as they were given and converted to numbers or text on request."""
 
 import copy
 import re
@@ -7,78 +7,21 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from cnf.checks import holding
 from cnf.data import cells as cell_text
+from cnf.data.options import decimal_named, to_set
 from cnf.errors import InputError, listing, quoted, suggestion
 
 BLOCK_ROWS = 1024
 SAMPLE_RECORDS = 300
 _ROWS_NAMED = 5
 _MOST_BYTES_IN_MEMORY = 2**22
-_NAMED_SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " "}
-_NAMED_DECIMALS = {".": ".", ",": ",", "point": ".", "comma": ","}
-
-
-@dataclass(frozen=True)
-class TableFormat:
-    """The options for reading a table, as in a config's `data`. None means detected."""
-
-    separator: str | None = None
-    decimal: str | None = None
-    header: bool | None = None
-    skip_lines: int = 0
-    encoding: str | None = None
-    sheet: str | None = None
-    missing: str = "refuse"
-
-
-_options: ContextVar[Literal["keys", "flags"] | None] = ContextVar("options", default=None)
-
-
-@contextmanager
-def format_set_by(options: Literal["keys", "flags"]) -> Iterator[None]:
-    """Have messages name a config's keys, or flags. A run's methods offer neither."""
-    with holding(_options, options):
-        yield
-
-
-def setting(key: str) -> str:
-    """Name a field of `TableFormat` as the caller sets it."""
-    if _options.get() != "flags":
-        return f"data.{key}"
-    return "--header or --no-header" if key == "header" else "--" + key.replace("_", "-")
-
-
-def to_set(key: str, how: str, otherwise: str = "read it into a data frame, and pass that") -> str:
-    """Return the advice to set a field of `TableFormat`, or another if the caller cannot."""
-    return f"set {setting(key)} {how}" if _options.get() else otherwise
-
-
-def separator_named(name: str) -> str:
-    """Return the separator that a word such as tab, or a character, stands for."""
-    separator = _NAMED_SEPARATORS.get(name.casefold(), name)
-    if len(separator) != 1 or separator in '"\r\n':
-        raise InputError(
-            f"{quoted(name)} is not a separator; use comma, semicolon, tab, space or one character."
-        )
-    return separator
-
-
-def decimal_named(name: str) -> str:
-    """Return the decimal mark that point or comma stands for."""
-    if name.casefold() not in _NAMED_DECIMALS:
-        raise InputError(f"{quoted(name)} is not a decimal mark; use point or comma.")
-    return _NAMED_DECIMALS[name.casefold()]
 
 
 class ScratchFile(tempfile.SpooledTemporaryFile[bytes]):
@@ -147,9 +90,9 @@ class Table:
     ) -> None:
         self.source, self.has_header = source, names is not None
         self.headings = names or [""] * len(columns)
-        names = [
-            name.strip() or f"x{i + 1}" for i, name in enumerate([""] * margin + self.headings)
-        ]
+        given = [""] * margin + self.headings
+        defaults = cell_text.numbered_names(len(given))
+        names = [name.strip() or default for name, default in zip(given, defaults, strict=True)]
         self.margin, self.names = names[:margin], names[margin:]
         self._columns = [c.iloc if isinstance(c, pd.Series) else c for c in columns]
         self._lines, self._unit = lines, unit
@@ -192,16 +135,13 @@ class Table:
                 + suggestion(name, self.names)
             )
         if len(found) > 1:
-            raise InputError(
-                f"{self.source} has {len(found)} columns called {quoted(name)}; rename all but one."
-            )
+            raise repeated_name(self.source, name, len(found))
         return found[0]
 
     def values(self, column: int) -> list[str] | pd.Series:
         """Return a column as it was given: the text of a text file, or else typed values."""
-        rows, values = self._rows, self._columns[column]
-        if not isinstance(values, pd.Series) or rows[-1] + 1 - rows[0] < len(values):
-            values = values[rows[0] : rows[-1] + 1]
+        rows = self._rows
+        values = self._columns[column][rows[0] : rows[-1] + 1]
         if len(values) == len(rows):
             return values
         return cell_text.pick(values, np.asarray(rows) - rows[0])
@@ -267,13 +207,15 @@ class Table:
         values = self.parsed(column)
         bad = np.flatnonzero(~np.isfinite(values))
         if 1 < len(bad) == len(self._whole or self) and self.missing(column).all():
-            raise InputError(
-                f"{self.source}: column {quoted(self.names[column])} has no value in any row; "
-                f"fill it in{alternative}."
-            )
+            raise InputError(self.empty_column(column) + alternative + ".")
         if len(bad):
             raise InputError(self.bad_cell(int(bad[0]), column, len(bad) - 1) + alternative + ".")
         return values
+
+    def empty_column(self, column: int) -> str:
+        """Return the message for a column without any value, with the remedy."""
+        name = quoted(self.names[column])
+        return f"{self.source}: column {name} has no value in any row; fill it in"
 
     def bad_cell(self, row: int, column: int, others: int = 0) -> str:
         """Return the message for an unusable cell: its place, its fault and the remedy."""
@@ -349,3 +291,8 @@ class Table:
                     f"{to_set('decimal', 'to point or comma')}."
                 )
         return "."
+
+
+def repeated_name(source: str, name: str, count: int) -> InputError:
+    """Return the error for several columns of one name."""
+    return InputError(f"{source} has {count} columns called {quoted(name)}; rename all but one.")

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 
+from cnf.data.cells import numbered_names
 from cnf.errors import quoted, suggestion
 from cnf.fields.box import Box
 
@@ -23,7 +25,12 @@ Limits = tuple[float, float]
 Panels = Sequence[Axes] | Sequence[Sequence[Axes]] | np.ndarray
 
 
-def axes_or_new(ax: Axes | None) -> Axes:
+def new_figure(width: float, height: float) -> Figure:
+    """Return a figure of this size in inches, without involving pyplot."""
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def axes_or_new(ax: Axes | Panels | None) -> Axes:
     """Return the caller's axes, or those of a new figure."""
     return panels_or_new(ax, (1, 1), size=(5, 4))[0, 0]
 
@@ -107,7 +114,7 @@ def checked_limits(limits: Limits | Sequence[Limits], count: int) -> list[Limits
 def column_names(names: Sequence[str] | None, count: int) -> list[str]:
     """Return the given names, checked against the count, or else x1, x2 and so on."""
     if names is None:
-        return [f"x{index + 1}" for index in range(count)]
+        return numbered_names(count)
     listed = [names] if isinstance(names, str) else [str(name) for name in names]
     if len(listed) != count:
         raise ValueError(f"names must have {count} entries, one a coordinate, got {len(listed)}.")
