@@ -13,6 +13,7 @@ from cnf.objectives.sde import Bounds, PathError, Paths, Process
 
 _CELLS = 32
 _MOST_DOUBLINGS = 80
+_STEP_BUDGET = 4000  # about the most steps that a run takes
 
 
 class Equilibrium(NamedTuple):
@@ -42,7 +43,6 @@ def equilibrate(
     *,
     bounds: Bounds | None = None,
     space: Box | None = None,
-    steps: int = 4000,
     watched: int = 1600,
 ) -> Equilibrium:
     """Run particles over spans that double until one's end is independent of its start.
@@ -56,8 +56,7 @@ def equilibrate(
         generator: The source of the noise.
         bounds: Ends that turn the particles back, which must start inside them.
         space: A box, in which the particles wrap round and its walls reflect them.
-        steps: About the most steps to take.
-        watched: How many are taken in any case, for rare crossings to show.
+        watched: How many steps are taken in any case, for rare crossings to show.
 
     Raises:
         PathError: If the paths cannot even be started, or collapse in a coordinate.
@@ -70,7 +69,7 @@ def equilibrate(
         frozen_at=t,
         bounds=bounds,
         space=space,
-        most_steps=1.5 * steps,
+        most_steps=1.5 * _STEP_BUDGET,
     )
     span, now, passes, doublings = paths.time_scale() / 16, 0.0, 0, 0
     reaches: list[float] = []
@@ -88,7 +87,7 @@ def equilibrate(
         now += span
         correlation, settled = _memory(before.flatten(1), after.flatten(1))
         passes = passes + 1 if settled else 0
-        spent = paths.steps + (paths.steps - taken) * (1 if settled else 2) > steps
+        spent = paths.steps + (paths.steps - taken) * (1 if settled else 2) > _STEP_BUDGET
         if passes and (spent or (passes >= 3 and paths.steps >= watched)):
             return Equilibrium(after, span, True, correlation)
         if not settled:

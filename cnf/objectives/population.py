@@ -35,7 +35,7 @@ class PopulationObjective(EquationObjective):
         progress: float,
         group: ProcessGroup = SINGLE_PROCESS,
     ) -> Tensor:
-        batch = Batch(self.batch_size, generator, group, progress=progress)
+        batch = Batch(self.batch_size, generator, group)
         x, signs = self._points(flow, batch)
         log_prob = flow.log_prob(x)
         found = self._costs(x, signs, log_prob.detach(), progress)

@@ -348,8 +348,6 @@ def simulate(
     times: Sequence[float] | Tensor,
     generator: torch.Generator | None = None,
     *,
-    frozen_at: float | None = None,
-    bounds: Bounds | None = None,
     space: Box | None = None,
 ) -> Tensor:
     """Return the paths from x at `times` in any order, `(times, *x.shape)`. See `Paths`."""
@@ -367,9 +365,7 @@ def simulate(
     if not x.numel() or not when.any():
         return x.detach().expand(len(when), *x.shape).clone()
     rising, order = when.sort()
-    paths = Paths(
-        process, x, generator, resolution=0.05, frozen_at=frozen_at, bounds=bounds, space=space
-    )
+    paths = Paths(process, x, generator, resolution=0.05, space=space)
     return paths.follow(rising)[order.argsort()]
 
 

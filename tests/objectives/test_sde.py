@@ -133,7 +133,7 @@ def test_walls_reflect_particles():
 
 def test_a_few_crossings_of_a_high_barrier_show_that_particles_have_not_mixed():
     pde = cnf.FokkerPlanck(lambda t, x: x - x**3 + 0.05, 0.02)
-    found = equilibrate(pde, -torch.ones(5000, 1), 1.0, seeded(), steps=2000)
+    found = equilibrate(pde, -torch.ones(5000, 1), 1.0, seeded())
     assert 0 < (found.particles > 0).float().mean() < 0.01
     assert not found.mixed
     assert "modes" in found.problem
@@ -152,7 +152,7 @@ def test_a_coordinate_that_no_noise_reaches_is_named(rest):
     pde = cnf.FokkerPlanck(lambda t, x: rest - x, [0.4, 0.0])
     start = torch.randn(1000, 2, generator=seeded())
     with pytest.raises(cnf.InputError, match="collapse to one value in coordinate 1"):
-        equilibrate(pde, start, 1.0, seeded(), steps=1000)
+        equilibrate(pde, start, 1.0, seeded())
 
 
 def test_a_drift_that_mixes_points_does_not_stall_paths_that_arrive_at_their_own_times():
