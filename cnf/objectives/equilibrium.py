@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from cnf.errors import as_clause
 from cnf.fields.box import Box
-from cnf.objectives.sde import Bounds, PathError, Paths, Process
+from cnf.objectives.sde import PathError, Paths, Process, Support
 
 _CELLS = 32
 _MOST_DOUBLINGS = 80
@@ -41,7 +41,7 @@ def equilibrate(
     t: float,
     generator: torch.Generator | None = None,
     *,
-    bounds: Bounds | None = None,
+    bounds: Support | None = None,
     space: Box | None = None,
     watched: int = 1600,
 ) -> Equilibrium:

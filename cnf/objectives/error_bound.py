@@ -1,4 +1,4 @@
-"""Bounds on the error of a flow q against a Fokker-Planck equation's solution p.
+"""Support on the error of a flow q against a Fokker-Planck equation's solution p.
 
 Let R be the residual of log q, X a path of the equation's own process, and W the exponential of R's
 integral along it. By Feynman and Kac, E[W | X_t] = q / p at X_t, and by Jensen's inequality
@@ -34,7 +34,7 @@ from cnf.flow.model import CNF
 from cnf.flow.transforms import ColumnTransform
 from cnf.objectives.equilibrium import Equilibrium, equilibrate
 from cnf.objectives.layers import observed_variation, without_layers
-from cnf.objectives.sde import Bounds, PathError, Paths, Process
+from cnf.objectives.sde import PathError, Paths, Process, Support
 from solvers import Solver, SolverError
 
 FAILURES = (PathError, SolverError, DerivativeError)
@@ -98,7 +98,7 @@ def usual_times(pde: Problem, flow: CNF) -> int:
     return 128 if pde.stationary else min(max(64, 2 * len(flow.blocks)), 128)
 
 
-def bounds_of(flow: CNF) -> Bounds | None:
+def bounds_of(flow: CNF) -> Support | None:
     """Return the ends of the flow's coordinates, if its transform states them."""
     transform = flow.transform
     return (transform.lower, transform.upper) if isinstance(transform, ColumnTransform) else None
@@ -170,7 +170,8 @@ def bound_from_paths(
             space=flow.space,
         )
         edges = (_times_at(shares, flow) if mixing is None else span * shares).to(x.device)
-        edges = torch.cat([edges, _switches(paths, span, times)]).unique()
+        switches = paths.switches(span)  # A pulse gets its own spans, or few paths would see it.
+        edges = torch.cat([edges, switches[:: len(switches) // (4 * times) + 1]]).unique()
         lengths = edges.diff()[:, None]
         places = lengths.new_empty(len(lengths), simulated).uniform_(generator=generator)
         t = edges[:-1, None] + lengths * places
@@ -260,12 +261,6 @@ def _estimates(values: Tensor, masses: Tensor) -> tuple[Tensor, Tensor]:
     means, count = (values * masses).sum(-1), len(masses)
     spread = ((values - means[..., None]) * masses).norm(dim=-1)
     return means, spread * math.sqrt(count / (count - 1))
-
-
-def _switches(paths: Paths, span: float, most: int) -> Tensor:
-    """Return times that give a pulse its own spans. Few paths would see it in a longer one."""
-    found = torch.cat([paths.switches(span * k / 16, span * (k + 1) / 16)[:-1] for k in range(16)])
-    return found[:: len(found) // (4 * most) + 1]
 
 
 def _is_continuous(pde: Problem, flow: CNF) -> bool:

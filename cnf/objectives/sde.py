@@ -8,6 +8,7 @@ step's own noise. Tensors here have the paths last, which is faster for few coor
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -15,11 +16,10 @@ from torch import Tensor
 
 from cnf.calculus.user_functions import guarded, shaped, tolerating
 from cnf.errors import InputError, quoted
-from cnf.fields.box import Bounds as Ends
-from cnf.fields.box import Box, checked_space, entered, walled_axes
+from cnf.fields.box import Bounds, Box, checked_space, entered, walled_axes
 from cnf.objectives.diffusion import diffusion_at
 
-Bounds = tuple[Tensor, Tensor]
+Support = tuple[Tensor, Tensor]
 """Each coordinate's lower and upper end, infinite where it has none."""
 
 _MOST_STEPS = 400_000
@@ -68,14 +68,14 @@ class Paths:
         *,
         resolution: float,
         frozen_at: float | None = None,
-        bounds: Bounds | None = None,
+        bounds: Support | None = None,
         space: Box | None = None,
         most_steps: float = _MOST_STEPS,
     ) -> None:
         self.process, self.generator, self.event = process, generator, tuple(x.shape[1:])
         self.resolution, self.frozen_at, self.most_steps = resolution, frozen_at, most_steps
         self.steps = 0.0
-        self.ends = None if space is None else Ends(space, x.flatten(1))
+        self.ends = None if space is None else Bounds(space, x.flatten(1))
         self._walled = walled_axes(space)
         start = x.detach().flatten(1)
         start = (start if self.ends is None else self.ends.confined(start)).T.contiguous()
@@ -124,7 +124,7 @@ class Paths:
         step = self.state.step if self.steps else end.max().expand(count)
         state = self.state._replace(step=step.clamp(max=longest))
         weights, floor = self._survey(state)
-        switches = self.switches(float(whole.t.min()), float(end.max()))
+        switches = self._switches_between(float(whole.t.min()), float(end.max()))
         limit, taken = longest, 0
         while True:
             going = state.t < end
@@ -160,7 +160,12 @@ class Paths:
         times = times[times.isfinite() & (times > 0)]
         return float(times.min()) if len(times) else 1e-6
 
-    def switches(self, start: float, end: float) -> Tensor:
+    def switches(self, span: float) -> Tensor:
+        """Return times around each sudden change of b or D up to `span`, searched in 16 parts."""
+        windows = pairwise(span * index / 16 for index in range(17))
+        return torch.cat([self._switches_between(*window)[:-1] for window in windows])
+
+    def _switches_between(self, start: float, end: float) -> Tensor:
         """Return rising times around each sudden change of b or D, and then infinity.
 
         Steps must land on them, or they would misplace a switch and leap over a pulse.
@@ -357,7 +362,7 @@ def simulate(
     if not x.isfinite().all():
         raise ValueError("x holds NaN or infinite values; start the paths at finite points.")
     space = checked_space(space, math.prod(x.shape[1:]))
-    if space is not None and entered(x.flatten(1), Ends(space, x.flatten(1)))[1].any():
+    if space is not None and entered(x.flatten(1), Bounds(space, x.flatten(1)))[1].any():
         raise ValueError("x holds points beyond a wall of the space; start the paths inside it.")
     when = torch.as_tensor(times, dtype=torch.float64, device=x.device).detach()
     if when.ndim != 1 or not (when.isfinite() & (when >= 0)).all():

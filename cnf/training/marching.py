@@ -8,7 +8,6 @@ for the blocks' lengths and widths.
 import math
 from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -398,9 +397,8 @@ class MarchingTrainer(GaussNewtonTrainer):
         generator = torch.Generator(self.like.device).manual_seed(0)
         x = self.start.sample(2, t=0.0, generator=generator)
         paths = Paths(self.pde, x, generator, resolution=1.0)
-        windows = pairwise(self.t1 * index / 16 for index in range(17))
         with tolerating(1):
-            times = torch.cat([paths.switches(*window)[:-1] for window in windows]).unique()
+            times = paths.switches(self.t1).unique()
         gaps = (times.diff() > self.t1 / 1000).nonzero()[:, 0] + 1
         # A jump is the middle one of three close times. More of them are a brief, smooth change.
         groups = [group.tolist() for group in times.tensor_split(gaps.cpu())]
