@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from cnf.errors import as_clause
 from cnf.fields.box import Box
-from cnf.objectives.sde import PathError, Paths, Process, Support
+from cnf.objectives.coefficients import Process
+from cnf.objectives.sde import PathError, Paths, Support
 
 _CELLS = 32
 _MOST_DOUBLINGS = 80

@@ -32,9 +32,10 @@ from cnf.errors import as_clause, counted
 from cnf.fields.mlp import MLP
 from cnf.flow.model import CNF
 from cnf.flow.transforms import ColumnTransform
+from cnf.objectives.coefficients import Process
 from cnf.objectives.equilibrium import Equilibrium, equilibrate
 from cnf.objectives.layers import observed_variation, without_layers
-from cnf.objectives.sde import PathError, Paths, Process, Support
+from cnf.objectives.sde import PathError, Paths, Support
 from solvers import Solver, SolverError
 
 FAILURES = (PathError, SolverError, DerivativeError)

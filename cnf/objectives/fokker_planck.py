@@ -7,10 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cnf.calculus.directions import as_jet, axes
-from cnf.calculus.jet import Frame, Jet, Value
-from cnf.calculus.propagation import propagate_checked
-from cnf.calculus.user_functions import guarded, shaped, tolerating
+from cnf.calculus.user_functions import tolerating
 from cnf.checks import trusted_times, weight, whole_number
 from cnf.fields.box import Box
 from cnf.flow.backends import Job
@@ -18,14 +15,13 @@ from cnf.flow.estimators import Hutchinson
 from cnf.flow.model import CNF
 from cnf.objectives import sde
 from cnf.objectives.base import Batch, Equation
-from cnf.objectives.diffusion import Diffusion, DiffusionLike, checked_diffusion, diffusion_at
+from cnf.objectives.coefficients import Coefficients, coefficients_at
+from cnf.objectives.diffusion import Diffusion, DiffusionLike, checked_diffusion
 from cnf.objectives.error_bound import ErrorBound, error_bound
 from cnf.objectives.walls import wall_sources
 
 # Up to this dimension, carrying Hessians along is cheaper than a solve from each saved point.
 _MOST_CARRIED_DIMENSIONS = 8
-# Gauss-Newton's clouds are wider than the density, and it drops their points that have no value.
-_STRAY_FRACTION = 0.02
 
 
 class _Points(NamedTuple):
@@ -41,18 +37,6 @@ class _Samples(NamedTuple):
     points: _Points
     score: Tensor
     hessian: Tensor | None
-
-
-class _Coefficients(NamedTuple):
-    """The equation's b, div b and D at some points."""
-
-    drift: Tensor
-    drift_divergence: Tensor | float
-    diffusion: Diffusion
-
-    def velocity(self, score: Tensor) -> Tensor:
-        """Return b - D s - u, which moves a density as the equation does."""
-        return self.drift - self.diffusion.times(score) - self.diffusion.drift
 
 
 class FokkerPlanck(Equation):
@@ -140,7 +124,9 @@ class FokkerPlanck(Equation):
         x = x.expand(shape).reshape(math.prod(lead), math.prod(flow.event_shape))
         x = x if flow.space is None else flow.space.wrap(x)
         points = _Points(x.unflatten(1, flow.event_shape), t)
-        return self._exact_residual(flow, points, self._coefficients(points, order=2)).reshape(lead)
+        return self._exact_residual(flow, points, coefficients_at(self, *points, order=2)).reshape(
+            lead
+        )
 
     def simulate(
         self,
@@ -208,7 +194,7 @@ class FokkerPlanck(Equation):
         times, time_weights = self._times(flow, batch.generator)
         samples = self._samples(flow, batch, times)
         (x, t), score = samples.points, samples.score
-        terms = self._coefficients(samples.points, order=2 if self.residual_weight else 1)
+        terms = coefficients_at(self, *samples.points, order=2 if self.residual_weight else 1)
         rate = None
         if self.residual_weight:
             velocity, divergence = flow.velocity_and_divergence(x, t=t)
@@ -242,7 +228,7 @@ class FokkerPlanck(Equation):
         whole_number("n", batch.size, least=2)
         with torch.set_grad_enabled(torch.is_grad_enabled() and bool(self.residual_weight)):
             samples = self._samples(flow, batch, None)
-            terms = self._coefficients(samples.points, order=2)
+            terms = coefficients_at(self, *samples.points, order=2)
             residuals, squares = self._residuals(flow, samples, terms, 0.0, batch)
         losses = self.residual_weight * squares
         if not self.matching_weight:
@@ -262,7 +248,7 @@ class FokkerPlanck(Equation):
     def _residuals_change(self, flow: CNF, samples: _Samples) -> Tensor | None:
         """Return zeros with the residuals' gradient in the coefficients' own parameters, if any."""
         points, score = _Points(samples.points.x.detach(), samples.points.t), samples.score.detach()
-        terms = self._coefficients(points, order=2)
+        terms = coefficients_at(self, *points, order=2)
         if not (terms.drift.requires_grad or terms.diffusion.values.requires_grad):
             return None
         diffusion, curvature = terms.diffusion, score.new_zeros(())
@@ -297,7 +283,7 @@ class FokkerPlanck(Equation):
         self,
         flow: CNF,
         samples: _Samples,
-        terms: _Coefficients,
+        terms: Coefficients,
         rate: Tensor | float,
         batch: Batch,
     ) -> tuple[Tensor, Tensor]:
@@ -340,24 +326,6 @@ class FokkerPlanck(Equation):
         weights = spacing * (1 + self.emphasis) * progress**self.emphasis
         return (progress * flow.t1).clamp(max=flow.t1), weights.flatten()
 
-    def _coefficients(self, points: _Points, *, order: int) -> _Coefficients:
-        """Evaluate b and D once, with the derivatives that velocities (1) or residuals (2) need."""
-        x, event, frame = points.x.flatten(1), tuple(points.x.shape[1:]), Frame("none")
-        t = points.t.to(x) if isinstance(points.t, Tensor) else x.new_full((), float(points.t))
-        t = t[:, None] if t.ndim else t
-        diffusion = diffusion_at(self.diffusion, t, x, event, order=order)
-        if order == 1:
-            return _Coefficients(self._drift(t, x, event), 0.0, diffusion)
-        seed = Jet(x, axes(x), None, frame)
-        jet = propagate_checked("The drift", lambda u: self._drift(t, u, event), seed)
-        drift = as_jet(jet, frame, x.shape[1])
-        return _Coefficients(drift.value, drift.first.diagonal(0, 0, 2).sum(1), diffusion)
-
-    def _drift(self, t: Tensor, x: Value, event: tuple[int, ...]) -> Value:
-        shape = (x.shape[0], *event)
-        drift = guarded("objective.drift", self.drift, t, x.reshape(shape))
-        return shaped("The drift", drift, shape).reshape(x.shape)
-
     def _local_errors(self, flow: CNF, x: Tensor, t: float | Tensor) -> Tensor:
         """Return the residual and Girsanov's rate at points `(batch, *event)`, as `(batch, 2)`.
 
@@ -365,7 +333,7 @@ class FokkerPlanck(Equation):
         """
         points = _Points(x, t)
         with tolerating(1):
-            terms = self._coefficients(points, order=2)
+            terms = coefficients_at(self, *points, order=2)
         log_prob, score, second, rate = flow.directional_derivatives(
             x, curvature=terms.diffusion.curvature, t=t
         )
@@ -381,12 +349,12 @@ class FokkerPlanck(Equation):
     def _wall_sources(self, flow: CNF, points: _Points) -> Tensor | float:
         def wanted(x: Tensor, t: float | Tensor) -> Tensor:
             with tolerating(1):
-                terms = self._coefficients(_Points(x, t), order=1)
+                terms = coefficients_at(self, x, t, order=1)
                 return terms.velocity(flow.score(x, t=t).flatten(1))
 
         return wall_sources(flow, *points, wanted, stationary=self.stationary)
 
-    def _exact_residual(self, flow: CNF, points: _Points, terms: _Coefficients) -> Tensor:
+    def _exact_residual(self, flow: CNF, points: _Points, terms: Coefficients) -> Tensor:
         _, score, second, rate = flow.directional_derivatives(
             points.x, curvature=terms.diffusion.curvature, t=points.t
         )
@@ -394,7 +362,7 @@ class FokkerPlanck(Equation):
         return self._first_order_terms(terms, score, rate) - terms.diffusion.contract_rows(second)
 
     def _first_order_terms(
-        self, terms: _Coefficients, score: Tensor, rate: Tensor | float
+        self, terms: Coefficients, score: Tensor, rate: Tensor | float
     ) -> Tensor:
         """Return the residual but for -D : H."""
         drift, divergence, diffusion = terms
@@ -424,50 +392,6 @@ class FokkerPlanck(Equation):
             plus, minus = along(directions).chunk(2, 1)
             curvatures = (plus - minus) / 4
         return curvatures.unflatten(1, (2, -1)).mean(2).T
-
-
-def matching_velocity(pde: FokkerPlanck, t: float | Tensor, x: Tensor, score: Tensor) -> Tensor:
-    """Return the velocity b - D s - u at points `(batch, dim)`, and a time or one for each."""
-    # Without gradients this judges trial weights, which may throw the points anywhere.
-    with tolerating(_STRAY_FRACTION if torch.is_grad_enabled() else 1):
-        terms = pde._coefficients(_Points(x, t), order=1)
-    return terms.velocity(score)
-
-
-def stationary_residual(
-    pde: FokkerPlanck,
-    t: float,
-    x: Tensor,
-    log_prob: Callable[[Jet], Value],
-    normals: Tensor | None = None,
-) -> Tensor:
-    """Return the residual at points `(batch, dim)`, for a function that gives log p.
-
-    One jet holds it all: its directions are the noise's, and its curves bend against the drift.
-    A point with a row of `normals` that is not zero gives the equation's velocity along it instead.
-    """
-    with torch.no_grad(), tolerating(_STRAY_FRACTION):
-        drift, divergence, diffusion = pde._coefficients(_Points(x, t), order=2)
-        noise, bend = diffusion.directions(x), 2 * diffusion.drift - drift
-        rest = divergence - diffusion.drift_divergence
-        if normals is not None:
-            on_wall = normals.any(1, keepdim=True)
-            noise, bend = noise * ~on_wall, torch.where(on_wall, diffusion.times(normals), bend)
-            rest = torch.where(on_wall[:, 0], ((drift - diffusion.drift) * normals).sum(1), rest)
-        seed = Jet(x, noise, bend[None], Frame("sum"))
-    first, second = as_jet(log_prob(seed), seed.frame, len(noise)).rows()
-    return rest - second[0] - first.square().sum(0)
-
-
-def stationary_current(
-    pde: FokkerPlanck, t: float, x: Tensor, log_prob: Callable[[Jet], Value]
-) -> Tensor:
-    """Return the current over p sqrt(D) at points `(batch, 1)`, for a function that gives log p."""
-    with torch.no_grad(), tolerating(_STRAY_FRACTION):
-        terms = pde._coefficients(_Points(x, t), order=1)
-    seed = Jet(x, axes(x), None, Frame("sum"))
-    score = as_jet(log_prob(seed), seed.frame, 1).first.T
-    return (terms.velocity(score) / terms.diffusion.values.sqrt())[:, 0]
 
 
 def _signs(count: int, x: Tensor, batch: Batch) -> Tensor:

@@ -7,16 +7,17 @@ step's own noise. Tensors here have the paths last, which is faster for few coor
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from cnf.calculus.user_functions import guarded, shaped, tolerating
+from cnf.calculus.user_functions import tolerating
 from cnf.errors import InputError, quoted
 from cnf.fields.box import Bounds, Box, checked_space, entered, walled_axes
+from cnf.objectives.coefficients import Process, drift_at
 from cnf.objectives.diffusion import diffusion_at
 
 Support = tuple[Tensor, Tensor]
@@ -26,13 +27,6 @@ _MOST_STEPS = 400_000
 _SURVEYED_PATHS = 512
 _SURVEYED_TIMES = 256
 _OVERHEAD_IN_PATHS = 2000  # What a step costs however few paths take it.
-
-
-class Process(Protocol):
-    """The coefficients of a stochastic differential equation."""
-
-    drift: Callable[[Tensor, Tensor], Tensor]
-    diffusion: Any
 
 
 class PathError(InputError):
@@ -251,11 +245,10 @@ class Paths:
 
     def _coefficients(self, t: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return b, and D as `(1 or dim, 1 or paths)` or `(dim, dim, 1 or paths)`."""
-        shape = (x.shape[1], *self.event)
         t = t.to(x.dtype) if self.frozen_at is None else x.new_full(t.shape, self.frozen_at)
         with tolerating(1):  # A step that meets a NaN is tried again, shorter.
-            drift = guarded("objective.drift", self.process.drift, t[:, None], x.T.reshape(shape))
-            drift = shaped("The drift", drift, shape).detach().to(x.dtype).flatten(1).T.contiguous()
+            drift = drift_at(self.process, t[:, None], x.T, self.event)
+            drift = drift.detach().to(x.dtype).T.contiguous()
             if self.constant:
                 return drift, self.constant[0]
             found = diffusion_at(self.process.diffusion, t[:, None], x.T, self.event, order=0)

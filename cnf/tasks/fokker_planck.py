@@ -19,6 +19,7 @@ from cnf.errors import InputError, notify, quoted
 from cnf.fields.box import Bounds
 from cnf.flow.boxed_base import BoxedBase, gaussians_of
 from cnf.flow.model import CNF
+from cnf.objectives.coefficients import drift_at
 from cnf.objectives.diffusion import diffusion_at
 from cnf.objectives.distributed import ProcessGroup
 from cnf.objectives.fokker_planck import FokkerPlanck
@@ -167,7 +168,7 @@ class FokkerPlanckTask(EquationTask[FokkerPlanck]):
             for end, outward in ((ends.lower, -1), (ends.upper, 1)):
                 on_wall, event = torch.where(normal > 0, end, x), flow.event_shape
                 with tolerating(1):
-                    drift = self.equation._drift(t, on_wall, event)
+                    drift = drift_at(self.equation, t, on_wall, event)
                     diffusion = diffusion_at(self.equation.diffusion, t, on_wall, event, order=0)
                 noise = diffusion.times(normal.expand_as(x))[:, axis]
                 if ((noise == 0) & (outward * drift[:, axis] > 0)).any():

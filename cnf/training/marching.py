@@ -19,7 +19,7 @@ from cnf.fields.chart import Chart, Progress
 from cnf.fields.taped_mlp import TapedMLP, as_mlp
 from cnf.flow.bases import base_derivatives, base_log_prob
 from cnf.flow.data_space import DataSpace
-from cnf.objectives.fokker_planck import matching_velocity
+from cnf.objectives.collocation import matching_velocity
 from cnf.objectives.sde import Paths
 from cnf.training import distributed
 from cnf.training.base import Fitted

@@ -21,9 +21,9 @@ from cnf.flow.boxed_base import BoxedBase
 from cnf.flow.data_space import DataSpace
 from cnf.flow.model import CNF
 from cnf.flow.transforms import ColumnTransform
+from cnf.objectives.collocation import stationary_current, stationary_residual
 from cnf.objectives.equilibrium import equilibrate
 from cnf.objectives.error_bound import bounds_of
-from cnf.objectives.fokker_planck import stationary_current, stationary_residual
 from cnf.training import distributed
 from cnf.training.base import Fitted
 from cnf.training.gauss_newton import GaussNewtonTrainer, count_of

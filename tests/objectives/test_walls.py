@@ -11,7 +11,7 @@ from torch import distributions
 import cnf
 from benchmarks.fokker_planck import boxes
 from cnf.fields.box import Bounds
-from cnf.objectives.fokker_planck import stationary_residual
+from cnf.objectives.collocation import stationary_residual
 from cnf.training.smoothing import SmoothLogDensity, hidden_slopes
 from tests.flows import zero_field
 
