@@ -106,7 +106,7 @@ class Batch:
 
 
 class Costs(NamedTuple):
-    """What a batch asks of log p at its points, as the natural gradient takes it."""
+    """A batch's points, with the costs that the natural gradient fits and the losses to report."""
 
     points: Tensor
     costs: Tensor

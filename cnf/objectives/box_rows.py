@@ -14,7 +14,7 @@ from cnf.fields.box import Bounds, Box, constants, units_of
 
 
 class BoxedRows:
-    """A space with the spread of some `rows` in it. Its methods take points `(batch, *event)`."""
+    """The geometry of `rows` in a box, with their spread. Methods take points `(batch, *event)`."""
 
     def __init__(self, space: Box, rows: Tensor) -> None:
         self.space, flat = space, rows.flatten(1)

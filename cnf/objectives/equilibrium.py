@@ -86,7 +86,7 @@ def equilibrate(
             _require_spread(before)
             return Equilibrium(before, span, False, 1.0, _why_unmixed(reaches))
         now += span
-        correlation, settled = _memory(before.flatten(1), after.flatten(1))
+        correlation, settled = _correlation_test(before.flatten(1), after.flatten(1))
         passes = passes + 1 if settled else 0
         spent = paths.steps + (paths.steps - taken) * (1 if settled else 2) > _STEP_BUDGET
         if passes and (spent or (passes >= 3 and paths.steps >= watched)):
@@ -117,7 +117,7 @@ def _why_unmixed(reaches: list[float]) -> str:
     return "the particles still remember their start, as when they seldom cross between modes"
 
 
-def _memory(before: Tensor, after: Tensor) -> tuple[float, bool]:
+def _correlation_test(before: Tensor, after: Tensor) -> tuple[float, bool]:
     """Return two clouds' canonical correlation, and if they pass as independent and alike.
 
     The features are the coordinates, and the cells of a partition that gives outliers their own.

@@ -34,8 +34,8 @@ from cnf.flow.model import CNF
 from cnf.flow.transforms import ColumnTransform
 from cnf.objectives.coefficients import Process
 from cnf.objectives.equilibrium import Equilibrium, equilibrate
-from cnf.objectives.layers import observed_variation, without_layers
 from cnf.objectives.sde import PathError, Paths, Support
+from cnf.objectives.thin_layers import observed_variation, without_layers
 from solvers import Solver, SolverError
 
 FAILURES = (PathError, SolverError, DerivativeError)

@@ -203,7 +203,9 @@ class FokkerPlanck(Equation):
         else:
             velocity = flow.velocity(x, t=t).flatten(1)
         wanted = terms.velocity(score)
-        losses = self.matching_weight * self._tempered((velocity - wanted).square().sum(1), batch)
+        losses = self.matching_weight * self._pseudo_huber(
+            (velocity - wanted).square().sum(1), batch
+        )
         if rate is not None:
             squares = self._residuals(flow, samples, terms, rate, batch)[1]
             losses = losses + self.residual_weight * squares
@@ -240,7 +242,7 @@ class FokkerPlanck(Equation):
         squares, residuals = squares.detach(), residuals.detach()
         if batch.learns_equation and (change := self._residuals_change(flow, samples)) is not None:
             if self.directions is None:
-                squares = self._tempered((residuals + change).square(), batch)
+                squares = self._pseudo_huber((residuals + change).square(), batch)
             else:
                 squares = squares + 2 * residuals * change
         return losses + self.matching_weight * (squares + surrogate)
@@ -291,15 +293,15 @@ class FokkerPlanck(Equation):
         at_walls = self._wall_sources(flow, samples.points)
         if self.directions is None and samples.hessian is None:
             residuals = self._exact_residual(flow, samples.points, terms) + at_walls
-            return residuals, self._tempered(residuals.square(), batch)
+            return residuals, self._pseudo_huber(residuals.square(), batch)
         rest = self._first_order_terms(terms, samples.score, rate) + at_walls
         if samples.hessian is not None:
             residuals = rest - terms.diffusion.contract(samples.hessian)
-            return residuals, self._tempered(residuals.square(), batch)
+            return residuals, self._pseudo_huber(residuals.square(), batch)
         one, other = rest - self._random_curvatures(flow, samples.points, terms.diffusion, batch)
         return (one + other) / 2, one * other
 
-    def _tempered(self, squares: Tensor, batch: Batch) -> Tensor:
+    def _pseudo_huber(self, squares: Tensor, batch: Batch) -> Tensor:
         """Return the pseudo-Huber loss, in which errors beyond the batch's mean count linearly."""
         if not self.robust:
             return squares

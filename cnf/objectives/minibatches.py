@@ -116,16 +116,15 @@ class RowObjective(Objective):
             rows, device = len(self.training.x), self._queue.device
             epoch = torch.randperm(rows, generator=generator, device=device)
             if self.training.weights is not None and self.draws_by_weight:
-                epoch = _resampled(self.training.weights, generator)[epoch]
+                epoch = _systematic_resample(self.training.weights, generator)[epoch]
             self._queue = torch.cat([self._queue, epoch])
         batch, self._queue = self._queue[: self.batch_size], self._queue[self.batch_size :]
         return batch
 
 
-def _resampled(weights: Tensor, generator: torch.Generator) -> Tensor:
+def _systematic_resample(weights: Tensor, generator: torch.Generator) -> Tensor:
     """Return as many row numbers, each as often as its weight says to within one."""
     ends = weights.double().cumsum(0)
-    marks = torch.arange(len(ends), device=ends.device) + ends.new_empty(1).uniform_(
-        generator=generator
-    )
+    offset = ends.new_empty(1).uniform_(generator=generator)
+    marks = torch.arange(len(ends), device=ends.device) + offset
     return torch.searchsorted(ends, marks * (ends[-1] / len(ends))).clamp(max=len(ends) - 1)

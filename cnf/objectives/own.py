@@ -23,7 +23,7 @@ _FEWEST_VALIDATION_BATCHES = 4  # for a standard error
 
 @dataclass(frozen=True)
 class OwnBatch:
-    """What the user's loss gets. Among several processes, it is this one's share."""
+    """The batch that the user's loss gets. Among several processes, it is this one's share."""
 
     size: int
     generator: torch.Generator
@@ -144,8 +144,7 @@ class OwnRowLoss(RowObjective):
 
 def _next_seed(generator: torch.Generator, rank: int) -> int:
     """Return a seed for this process, and move the generator on. No device is waited for."""
-    seed = (
-        seed_from(generator.get_state()) + 2 * rank
-    )  # Its last bit is flipped for the global one.
+    # The last bit is flipped for the global generator's seed, so ranks are two apart.
+    seed = seed_from(generator.get_state()) + 2 * rank
     torch.rand(1, generator=generator, device=generator.device)
     return seed

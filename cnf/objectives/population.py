@@ -77,7 +77,7 @@ class PopulationObjective(EquationObjective):
 
     @torch.no_grad()
     def _costs(self, x: Tensor, signs: Tensor, log_prob: Tensor, progress: float) -> Costs:
-        """Soften the large c, which leaves the solution where it is.
+        """Return the costs c with the large ones softened, which leaves the solution where it is.
 
         With tanh(c / 2), the gradient is that of the population's likelihood. But unlike that
         likelihood, it gains nothing if the solver's error raises log p everywhere.

@@ -1,4 +1,4 @@
-"""What `cnf.train` needs from a way of training."""
+"""The interface between `cnf.train` and a trainer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

@@ -17,8 +17,8 @@ from cnf.fields.chart import Progress
 from cnf.fields.taped_mlp import TapedMLP, widened, widths_of
 from cnf.flow.bases import base_log_prob
 from cnf.training import distributed
-from cnf.training.gauss_newton import count_of
-from cnf.training.marching import Block, MarchingTrainer
+from cnf.training.gauss_newton import count_weights
+from cnf.training.marching import MarchingTrainer, OpenBlock
 from cnf.training.smoothing import SmoothLogDensity, hidden_slopes
 
 # These are in the density's own widths.
@@ -37,7 +37,7 @@ _SHRINKING = 0.05  # of the way to zero, in a step
 
 
 class BoxMarchingTrainer(MarchingTrainer):
-    """What marching with periodic coordinates or walls needs in any dimension."""
+    """The base of the marching trainers for periodic coordinates or walls."""
 
     _STATE = (*MarchingTrainer._STATE, "log_prob", "reached", "settled")
 
@@ -121,10 +121,10 @@ class BoxMarchingTrainer(MarchingTrainer):
 class VolumeMarchingTrainer(BoxMarchingTrainer):
     """Marches in two dimensions or more, where jumps of log p are found between near points."""
 
-    def _outlying(self, usual: float) -> float:
-        return max(super()._outlying(usual), 0.1)  # The misses at a jump must keep their pull.
+    def _cauchy_scale(self, usual: float) -> float:
+        return max(super()._cauchy_scale(usual), 0.1)  # The misses at a jump must keep their pull.
 
-    def _to_fit(self, block: Block) -> Block:
+    def _to_fit(self, block: OpenBlock) -> OpenBlock:
         ends, y = self._ends(self.z), block.y
         periods = (ends.length * ends.periodic * block.chart.inverse.diagonal()).to(y)
         chances = y.new_empty(len(y)).exponential_(generator=self.generator)
@@ -152,20 +152,20 @@ class LineMarchingTrainer(BoxMarchingTrainer):
     def wider(self) -> Matrices | None:
         """Stay small, as closing a gap takes many blocks, each with enough steps."""
         wider, most = super().wider(), _MOST_WEIGHTS * self.config.train.effort**0.5
-        return wider if wider and count_of(wider) <= most else None
+        return wider if wider and count_weights(wider) <= most else None
 
-    def _leaning(self, block: Block) -> Matrices:
+    def _null_space_move(self, block: OpenBlock) -> Matrices:
         """Also shrink the output weights, where they cancel.
 
         A hard gap leaves such weights, and they grow with the blocks until steps hardly help.
         """
-        return super()._leaning(block) | {"last": -_SHRINKING * self.weights["last"]}
+        return super()._null_space_move(block) | {"last": -_SHRINKING * self.weights["last"]}
 
     def _batch_size(self) -> int:
-        return self.config.train.batch_size or 3 * count_of(self.weights)
+        return self.config.train.batch_size or 3 * count_weights(self.weights)
 
-    def _outlying(self, usual: float) -> float:
-        return max(super()._outlying(usual), 1.0)
+    def _cauchy_scale(self, usual: float) -> float:
+        return max(super()._cauchy_scale(usual), 1.0)
 
     def _emphasis(self, rows: Tensor) -> Tensor:
         return super()._emphasis(rows).clamp(min=_LEAST_EMPHASIS)
@@ -181,7 +181,7 @@ class LineMarchingTrainer(BoxMarchingTrainer):
         chosen &= there > here - _DEEPEST
         return placed.where(chosen[:, None], super()._spread_out(z, push))
 
-    def _sound(self, block: Block, y: Tensor, score: Tensor, field: TapedMLP) -> Tensor:
+    def _sound(self, block: OpenBlock, y: Tensor, score: Tensor, field: TapedMLP) -> Tensor:
         return (y + score).isfinite()[:, 0]
 
     def _spacing(self) -> float:

@@ -32,7 +32,7 @@ _KERNEL = CpuKernel()
 
 
 class FusedMLP(TapedMLP):
-    """It leaves to its parent the solves that the kernel declines, and gradients in the points."""
+    """A `TapedMLP` on the CPU kernel. Declined solves and gradients in the points run eagerly."""
 
     def transport(self, y: Tensor, score: Tensor, stop: Progress, steps: int) -> State:
         start = TransportState(y, y.new_zeros(len(y)), score)

@@ -67,11 +67,11 @@ class GaussNewtonTrainer(Trainer):
         """Do the next round, and say whether the training is over."""
 
     @abstractmethod
-    def _outlying(self, usual: float) -> float:
+    def _cauchy_scale(self, usual: float) -> float:
         """Return the size beyond which residuals lose their pull, from their typical one."""
 
     @abstractmethod
-    def _standing(self) -> tuple[float, str]:
+    def _progress(self) -> tuple[float, str]:
         """Return the fraction that is done, and a few words for the progress bar."""
 
     def fit(
@@ -80,7 +80,7 @@ class GaussNewtonTrainer(Trainer):
         self._clocked_from = self.budget.elapsed, self.work
         try:
             while not self.finished:
-                report(*self._standing())
+                report(*self._progress())
                 left, stop = distributed.agree(
                     self.group, self._work_left(), must_stop(), self.like.device
                 )
@@ -122,7 +122,7 @@ class GaussNewtonTrainer(Trainer):
 
     def step_cost(self, weights: Matrices, batch: int, outputs: int, rows: float = 1) -> float:
         """Return about how many seconds of one core a step takes, with `rows` for each point."""
-        count, passes = count_of(weights), (4 * self.solver_steps + 1) * (1 + outputs)
+        count, passes = count_weights(weights), (4 * self.solver_steps + 1) * (1 + outputs)
         space = self.start.space
         a_pass = 9e-4 + 4.3e-8 * batch * rows * sum(widths_of(weights))
         solves = passes * a_pass * (1 + (len(closed_axes(space)) / 2 if space else 0))
@@ -134,15 +134,19 @@ class GaussNewtonTrainer(Trainer):
         """Return the same field with more hidden units, unless it has enough weights."""
         widths = [math.ceil(_GROWTH * width) for width in widths_of(self.weights)]
         grown = widened(self.weights, widths, self.generator)
-        return grown if count_of(grown) <= _MOST_WEIGHTS * self.config.train.effort**0.5 else None
+        return (
+            grown if count_weights(grown) <= _MOST_WEIGHTS * self.config.train.effort**0.5 else None
+        )
 
-    def least_squares_step(self, residuals: Residuals, leaning: Matrices | None = None) -> float:
+    def least_squares_step(
+        self, residuals: Residuals, null_space_move: Matrices | None = None
+    ) -> float:
         """Take one step on the Cauchy loss of some residuals, and return that loss afterwards."""
         field = self.field(self.weights, recording=True)
         errors = residuals(field)
         sizes = errors.detach().norm(dim=1)
         sound = sizes.isfinite()
-        scale = self._outlying(typical(sizes, self.group))
+        scale = self._cauchy_scale(geometric_mean(sizes, self.group))
         factors = (1 + (sizes / scale).square()).rsqrt().where(sound, 0)[:, None]
 
         def loss(errors: Tensor) -> float:
@@ -153,7 +157,7 @@ class GaussNewtonTrainer(Trainer):
             errors.detach() * factors,
             loss(errors),
             lambda weights: loss(residuals(self.field(weights))),
-            leaning,
+            null_space_move,
         )
         # Less damping than this would fit the batch, and not the problem.
         self.damping = max(self.damping, reached / 300, 1e-12)
@@ -165,11 +169,11 @@ class GaussNewtonTrainer(Trainer):
         errors: Tensor,
         loss: float,
         loss_at: Callable[[Matrices], float],
-        leaning: Matrices | None = None,
+        null_space_move: Matrices | None = None,
     ) -> float:
         """Move by -(J'J + damping)^-1 J'r, with the least damping that lowers the loss.
 
-        `leaning` is a move of some matrices to make as well, as far as the residuals do not mind.
+        `null_space_move` is a move of some matrices to make as well, as far as the residuals do not mind.
         """
         sound = (jacobian.sum((1, 2)) + errors.sum(1)).isfinite()
         if not sound.all():
@@ -178,8 +182,8 @@ class GaussNewtonTrainer(Trainer):
         sums = [_lower_gram(rows), errors.flatten() @ rows, rows.new_full((), len(sound))]
         distributed.all_reduce(self.group, sums)
         gram, gradient = (part.double() / sums[2] for part in sums[:2])
-        if leaning:
-            moves = [leaning.get(name, 0 * w).flatten() for name, w in self.weights.items()]
+        if null_space_move:
+            moves = [null_space_move.get(name, 0 * w).flatten() for name, w in self.weights.items()]
             gradient = gradient - self.damping * torch.cat(moves)
         self.step += 1
         for _ in range(_TRIALS):
@@ -203,7 +207,10 @@ class GaussNewtonTrainer(Trainer):
 
     def losses_of(self, sizes: Tensor) -> list[float]:
         """Return the Cauchy loss of each row of sizes, on that row's own scale."""
-        return [float(cauchy(row.double(), self._outlying(typical(row))).mean()) for row in sizes]
+        return [
+            float(cauchy(row.double(), self._cauchy_scale(geometric_mean(row))).mean())
+            for row in sizes
+        ]
 
     def mean(self, values: Tensor) -> float:
         """Return the mean over all processes."""
@@ -214,7 +221,9 @@ class GaussNewtonTrainer(Trainer):
         order = torch.randperm(rows, generator=self.generator, device=self.like.device)
         return self.group.share(order[:count])
 
-    def note(self, training: float | None, validation: float, gap: float, **more: float) -> None:
+    def log_round(
+        self, training: float | None, validation: float, gap: float, **more: float
+    ) -> None:
         """Add a row to the log."""
         self.record(
             {
@@ -226,7 +235,7 @@ class GaussNewtonTrainer(Trainer):
                 "solver_gap": gap,
                 "solver_steps": self.solver_steps,
                 "skipped_steps": 0,
-                "weights": count_of(self.weights),
+                "weights": count_weights(self.weights),
                 **more,
             }
         )
@@ -253,11 +262,11 @@ class GaussNewtonTrainer(Trainer):
         return min(lefts)
 
 
-def count_of(weights: Matrices) -> int:
+def count_weights(weights: Matrices) -> int:
     return sum(matrix.numel() for matrix in weights.values())
 
 
-def typical(sizes: Tensor, group: ProcessGroup = SINGLE_PROCESS) -> float:
+def geometric_mean(sizes: Tensor, group: ProcessGroup = SINGLE_PROCESS) -> float:
     """Return the geometric mean of the finite, positive sizes. A few huge ones hardly move it."""
     logs = sizes.detach().double().log()
     counted = logs.isfinite()

@@ -23,7 +23,7 @@ from cnf.objectives.collocation import matching_velocity
 from cnf.objectives.sde import Paths
 from cnf.training import distributed
 from cnf.training.base import Fitted
-from cnf.training.gauss_newton import GaussNewtonTrainer, count_of, typical
+from cnf.training.gauss_newton import GaussNewtonTrainer, count_weights, geometric_mean
 
 _CLOUD, _CHECKED = 8192, 1024
 # The cloud is wider than the density and its weights undo only part of that, so tails are fitted.
@@ -35,11 +35,11 @@ _STEPS_TO_WIDEN = 24  # A wider network pays only if each block can still afford
 _MOST_SOLVER_STEPS = 4
 _TREND = 4  # blocks
 _CLOSE = 0.02  # of the density's width
-_LEANING = 0.05  # of the way, in a step
+_AFFINE_PULL = 0.05  # of the way, in a step
 _STRAY = 100  # times the typical miss
 
 
-class Block(NamedTuple):
+class OpenBlock(NamedTuple):
     """The block that is being fitted, with the cloud at its start in its own coordinates."""
 
     span: float
@@ -101,12 +101,12 @@ class MarchingTrainer(GaussNewtonTrainer):
             return []
         return [f"The marching got to t = {self.t:.3g} of {self.t1:g}, and the flow rests there."]
 
-    def _outlying(self, usual: float) -> float:
+    def _cauchy_scale(self, usual: float) -> float:
         # Scores that the flow has stretched into noise must not steer the next block. But while
         # the fit is close, the largest misses are those of a tail that is hard to fit.
         return max(4 * usual, min(30 * usual, _CLOSE))
 
-    def _standing(self) -> tuple[float, str]:
+    def _progress(self) -> tuple[float, str]:
         return self.t / self.t1, f"t = {self.t:.3g}, block {len(self.blocks) + 1}"
 
     def _round(self, work_left: float) -> bool:
@@ -146,7 +146,7 @@ class MarchingTrainer(GaussNewtonTrainer):
         if not math.isfinite(in_time + errors.steady):
             return True
         self._freeze(block, stop if span == stop - self.t else self.t + span)
-        self.note(loss, errors.steady + errors.varying, errors.solver, time=self.t)
+        self.log_round(loss, errors.steady + errors.varying, errors.solver, time=self.t)
         self._adapt(span, errors, aim, afforded)
         return self.t == self.t1
 
@@ -157,19 +157,19 @@ class MarchingTrainer(GaussNewtonTrainer):
         start, end = self.blocks[-_TREND]["times"]
         return span > 1.5 * (end - start)
 
-    def _to_fit(self, block: Block) -> Block:
+    def _to_fit(self, block: OpenBlock) -> OpenBlock:
         """Return the block with the scores that it is fitted to. The cloud keeps its own."""
         return block
 
-    def _fit(self, block: Block, steps: int, aim: float) -> float:
+    def _fit(self, block: OpenBlock, steps: int, aim: float) -> float:
         self.damping, loss, iterates = math.inf, math.nan, []
         for _ in range(steps):
             rows, progress = self._draw(self._batch_size())
             residuals = partial(self._weighted_miss, block, rows, progress)
             if self.damping == math.inf:  # Begin with a damping that suits this block's loss.
                 sizes = residuals(self.field(self.weights)).norm(dim=1)
-                self.damping = max(typical(sizes, self.group) ** 2 / 6, 1e-10)
-            loss = self.least_squares_step(residuals, self._leaning(block))
+                self.damping = max(geometric_mean(sizes, self.group) ** 2 / 6, 1e-10)
+            loss = self.least_squares_step(residuals, self._null_space_move(block))
             self.work += self._cost()
             if loss < aim / 2:
                 return loss
@@ -178,7 +178,7 @@ class MarchingTrainer(GaussNewtonTrainer):
         return loss
 
     @torch.no_grad()
-    def _leaning(self, block: Block) -> Matrices:
+    def _null_space_move(self, block: OpenBlock) -> Matrices:
         """Return a move of the affine part towards the best linear fit of the whole velocity.
 
         Beyond the cloud, only that part acts. A slope left from an earlier time, which the hidden
@@ -190,11 +190,11 @@ class MarchingTrainer(GaussNewtonTrainer):
         if self.embedding is not None:  # Outside a box, the inputs are white.
             slope = slope @ _symmetric_powers((y * shares).T @ y, [-1.0], 0.1)[0]
         move = torch.zeros_like(self.weights["affine"])
-        move[:, :count] = _LEANING * (slope - self.weights["affine"][:, :count])
+        move[:, :count] = _AFFINE_PULL * (slope - self.weights["affine"][:, :count])
         return {"affine": move}
 
     @torch.no_grad()
-    def _average_iterates(self, block: Block, iterates: list[Matrices]) -> None:
+    def _average_iterates(self, block: OpenBlock, iterates: list[Matrices]) -> None:
         """Take the mean of the last steps' weights if it does better, as on noisy scores."""
         residuals = partial(self._weighted_miss, block, *self._draw(2 * self._batch_size()))
         counts = sorted({1, math.ceil(len(iterates) / 2), max(len(iterates) - 1, 1)})
@@ -202,7 +202,9 @@ class MarchingTrainer(GaussNewtonTrainer):
             {name: torch.stack([w[name] for w in iterates[-n:]]).mean(0) for name in self.weights}
             for n in counts
         ]
-        sizes = [typical(residuals(self.field(mean)).norm(dim=1), self.group) for mean in means]
+        sizes = [
+            geometric_mean(residuals(self.field(mean)).norm(dim=1), self.group) for mean in means
+        ]
         self.weights = means[sizes.index(min(sizes))]
 
     def _adapt(self, span: float, errors: _Errors, aim: float, afforded: float) -> None:
@@ -231,19 +233,21 @@ class MarchingTrainer(GaussNewtonTrainer):
             k: self.weights[k] * wanted / span for k in ("last", "affine")
         }
 
-    def _weighted_miss(self, block: Block, rows: Tensor, stop: Tensor, field: TapedMLP) -> Tensor:
+    def _weighted_miss(
+        self, block: OpenBlock, rows: Tensor, stop: Tensor, field: TapedMLP
+    ) -> Tensor:
         miss = self._miss(block, rows, stop, field, self.solver_steps)
         return miss * self._emphasis(rows)[:, None]
 
     def _miss(
-        self, block: Block, rows: Tensor, stop: Tensor, field: TapedMLP, steps: int
+        self, block: OpenBlock, rows: Tensor, stop: Tensor, field: TapedMLP, steps: int
     ) -> Tensor:
         """Return the field's velocity less the equation's, as a displacement over the block."""
         y, score = field.transport(block.y[rows], block.score[rows], stop, steps)
         return self._miss_at(block, stop, y, score, field)
 
     def _miss_at(
-        self, block: Block, stop: Progress, y: Tensor, score: Tensor, field: TapedMLP
+        self, block: OpenBlock, stop: Progress, y: Tensor, score: Tensor, field: TapedMLP
     ) -> Tensor:
         chart = Chart(*(part.to(y) for part in block.chart))
         wanted = self._wanted(
@@ -267,7 +271,7 @@ class MarchingTrainer(GaussNewtonTrainer):
         return order[:_CHECKED]
 
     @torch.no_grad()
-    def _errors(self, block: Block, rows: Tensor) -> _Errors:
+    def _errors(self, block: OpenBlock, rows: Tensor) -> _Errors:
         """Follow fresh points to three times, with twice the solver steps of the fit."""
         field, weights = self.field(self.weights), self._emphasis(rows)
         stops = self.like.new_tensor([1 / 6, 1 / 2, 0.99]).repeat_interleave(len(rows))[:, None]
@@ -283,7 +287,7 @@ class MarchingTrainer(GaussNewtonTrainer):
         return _Errors(*self.losses_of(sizes))
 
     @torch.no_grad()
-    def _freeze(self, block: Block, end: float) -> None:
+    def _freeze(self, block: OpenBlock, end: float) -> None:
         """Keep the block, and carry the cloud to its end."""
         field, chart = self.field(self.weights), block.chart
         y, score = field.transport(block.y, block.score, 1.0, 2 * self.solver_steps)
@@ -302,10 +306,10 @@ class MarchingTrainer(GaussNewtonTrainer):
         self._arrived(field, y[sound], sound)
         distributed.broadcast(self.group, [self.z, self.score, self.mean_velocity])
 
-    def _sound(self, block: Block, y: Tensor, score: Tensor, field: TapedMLP) -> Tensor:
+    def _sound(self, block: OpenBlock, y: Tensor, score: Tensor, field: TapedMLP) -> Tensor:
         """Say which points to keep. One that the fit has given up would take the chart with it."""
         misses = self._miss_at(block, 1.0, y, score, field).norm(dim=1)
-        return misses < max(_STRAY * typical(misses), 1)
+        return misses < max(_STRAY * geometric_mean(misses), 1)
 
     def _arrived(self, field: TapedMLP, y: Tensor, kept: Tensor) -> None:
         """Do what else is due when the `kept` points have reached y, at a block's end."""
@@ -326,7 +330,7 @@ class MarchingTrainer(GaussNewtonTrainer):
     def _correlations(self, standard: Tensor) -> Tensor:
         return (standard * self._shares()[:, None]).T @ standard
 
-    def _block(self, span: float) -> Block:
+    def _block(self, span: float) -> OpenBlock:
         """Return a block whose chart whitens the cloud, and follows its mean."""
         z = self._points()
         mean, spread = self._moments(z)
@@ -339,7 +343,7 @@ class MarchingTrainer(GaussNewtonTrainer):
         # No smooth density has less information than the Gaussian of its covariance.
         (metric,) = _symmetric_powers(self._fisher(score), [0.5], 1.0)
         parts = (chart.from_flow(0.0, z), score, metric)
-        return Block(span, chart, *(part.to(self.like) for part in parts))
+        return OpenBlock(span, chart, *(part.to(self.like) for part in parts))
 
     def _fisher(self, score: Tensor) -> Tensor:
         """Return the Fisher information, with the few largest scores cut down to the others'."""
@@ -367,7 +371,7 @@ class MarchingTrainer(GaussNewtonTrainer):
     def _batch_size(self) -> int:
         """Return a size that gives several residuals for each weight."""
         dim = self.like.shape[1]
-        return self.config.train.batch_size or max(4 * count_of(self.weights) // dim, 384)
+        return self.config.train.batch_size or max(4 * count_weights(self.weights) // dim, 384)
 
     def _cost(self) -> float:
         return self.step_cost(self.weights, self._batch_size(), self.like.shape[1])

@@ -42,9 +42,8 @@ class NaturalGradient(Optimizer):
         solved = (jacobian.T @ rest if tall else rest).double()[:, None].cholesky_solve(root)
         solved = solved[:, 0].to(start)
         direction = start + (solved if tall else jacobian.T @ solved)
-        direction = direction * (radius / (jacobian @ direction).square().mean().sqrt()).clamp(
-            max=1
-        )
+        change = (jacobian @ direction).square().mean().sqrt()
+        direction = direction * (radius / change).clamp(max=1)
         pieces = direction.split([weight.numel() for weight in self.weights])
         return [piece.view_as(weight) for piece, weight in zip(pieces, self.weights, strict=True)]
 
@@ -72,7 +71,7 @@ class NaturalDescent(Descent):
         # Beside a node, one sample's gradient would outweigh all the others'.
         lengths = jacobian.norm(dim=1)
         shares = (_LONGEST * lengths.median() / lengths).nan_to_num(1, 1).clamp(max=1)
-        wanted, weights = -clipped(costs), shares.square() / shares.square().sum()
+        wanted, weights = -winsorized(costs), shares.square() / shares.square().sum()
         jacobian, wanted = jacobian - weights @ jacobian, wanted - weights @ wanted
         radius = _TRUST / max(learning_rate, 1e-12)
         damping = _DAMPING * math.prod(self.flow.event_shape) ** 2
@@ -95,7 +94,7 @@ class NaturalDescent(Descent):
         return whole
 
 
-def clipped(costs: Tensor) -> Tensor:
+def winsorized(costs: Tensor) -> Tensor:
     """Return costs that lie no further from their median than so many mean deviations."""
     centre = costs.median()
     reach = _MOST_DEVIATIONS * (costs - centre).abs().mean()

@@ -23,7 +23,7 @@ from cnf._torch_compat import (
 Moments = dict[str, Tensor]
 
 # SOAP's short memory keeps its steps' size while the gradients fall by orders of magnitude.
-_MEMORY = 0.95
+_BETA2 = 0.95
 _REFRESH_EVERY = 20
 _LONGEST_SIDE = 256  # A longer side keeps its own axes: its eigenvectors would cost too much.
 # The names of each side's basis, and of the statistic whose eigenvectors those are.
@@ -109,8 +109,8 @@ class Soap(Optimizer):
         rotated = [_rotate(gradient, moments) for gradient, moments in pairs]
         means, squares = self._each("mean"), self._each("square")
         foreach_lerp_(means, rotated, 1 - self.momentum)
-        foreach_mul_(squares, _MEMORY)
-        foreach_addcmul_(squares, rotated, rotated, 1 - _MEMORY)
+        foreach_mul_(squares, _BETA2)
+        foreach_addcmul_(squares, rotated, rotated, 1 - _BETA2)
         roots = foreach_sqrt(squares)
         foreach_add_(roots, 1e-12)
         updates = [
@@ -119,12 +119,12 @@ class Soap(Optimizer):
                 foreach_div(means, roots), self.moments, self.weights, strict=True
             )
         ]
-        correction = (1 - _MEMORY**self.steps) ** 0.5 / (1 - self.momentum**self.steps)
+        correction = (1 - _BETA2**self.steps) ** 0.5 / (1 - self.momentum**self.steps)
         foreach_add_(self.weights, updates, alpha=-learning_rate * correction)
         for gradient, moments in pairs:
             for statistic, rows in zip(_SIDES.values(), (gradient, gradient.T), strict=True):
                 if statistic in moments:
-                    moments[statistic].addmm_(rows, rows.T, beta=_MEMORY, alpha=1 - _MEMORY)
+                    moments[statistic].addmm_(rows, rows.T, beta=_BETA2, alpha=1 - _BETA2)
             if self.steps % _REFRESH_EVERY == 0:
                 _refresh(moments)
 

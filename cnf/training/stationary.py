@@ -26,7 +26,7 @@ from cnf.objectives.equilibrium import equilibrate
 from cnf.objectives.error_bound import bounds_of
 from cnf.training import distributed
 from cnf.training.base import Fitted
-from cnf.training.gauss_newton import GaussNewtonTrainer, count_of
+from cnf.training.gauss_newton import GaussNewtonTrainer, count_weights
 
 _PARTICLES, _CHECKED = 20_000, 2048
 _ROUND = 5  # steps between two validations
@@ -85,10 +85,10 @@ class StationaryTrainer(GaussNewtonTrainer):
         base = centre.tolist(), (scales * whitening.base.inner.scale).tolist()
         return Fitted([block], float(scales.min()), whitening.transform, base)
 
-    def _outlying(self, usual: float) -> float:
+    def _cauchy_scale(self, usual: float) -> float:
         return 16.0 * usual
 
-    def _standing(self) -> tuple[float, str]:
+    def _progress(self) -> tuple[float, str]:
         phase = "fitting the particles" if self.blur is None else "polishing"
         done = self.work / max(self.work + self._work_left(), self.work, 1e-9)
         return done, "simulating" if self.particles is None else f"step {self.step:,}, {phase}"
@@ -106,7 +106,7 @@ class StationaryTrainer(GaussNewtonTrainer):
         if loss < min(self.losses, default=math.inf):
             self.best, self._best_step = self.weights, self.step
         self.losses.append(loss)
-        self.note(trained, loss, gap, polishing=int(polishing))
+        self.log_round(trained, loss, gap, polishing=int(polishing))
         if not gap <= (loss / 4 if polishing else 0.01):
             self.solver_steps = min(math.ceil(1.25 * self.solver_steps), _MOST_SOLVER_STEPS)
         if polishing:
@@ -153,7 +153,7 @@ class StationaryTrainer(GaussNewtonTrainer):
         return chosen + self.blur * self.group.share(noise)
 
     def _batch_size(self) -> int:
-        least = (3 if self.blur is None else 1.5) * count_of(self.weights)
+        least = (3 if self.blur is None else 1.5) * count_weights(self.weights)
         return self.config.train.batch_size or max(int(least), 768)
 
     def _cost(self) -> float:

@@ -395,10 +395,8 @@ class DescentTrainer(Trainer):
     def _close_solver_gap(self) -> None:
         loss = self.validator.best_loss
         while self._add_solver_steps and self.objective.solves:
-            gap = (
-                distributed.from_leader(self.group, lambda: self.validator.solver_gap(loss)) or 0.0
-            )
-            if gap <= TOLERABLE_SOLVER_GAP * self.objective.loss_scale(loss):
+            gap = distributed.from_leader(self.group, lambda: self.validator.solver_gap(loss))
+            if (gap or 0.0) <= TOLERABLE_SOLVER_GAP * self.objective.loss_scale(loss):
                 break
             if not self._refine_solver(1.25):
                 break

@@ -42,17 +42,13 @@ class Validator:
         self._fraction, self._span = fraction, span
         self._trained = flow
         shared = {id(base): base for base in (flow.base, getattr(flow.base, "inner", None))}
-        self._average = copy.deepcopy(flow, shared).requires_grad_(False)
-        self._average.compiled = compile
-        self._averages: list[Tensor] = list(self._average.parameters())
+        self.average = copy.deepcopy(flow, shared).requires_grad_(False)
+        self.average.compiled = compile
+        self._averages: list[Tensor] = list(self.average.parameters())
         self._newest: list[Tensor] = list(flow.parameters())
         self.best_loss, self.best_step = math.inf, 0
         self._least_loss, self._least_error = math.inf, 0.0
         self._best_state = self._snapshot()
-
-    @property
-    def average(self) -> CNF:
-        return self._average
 
     @torch.no_grad()
     def update_average(self, step: int) -> None:
@@ -83,18 +79,18 @@ class Validator:
             self._least_loss, self._least_error = result.loss, result.standard_error
 
     def restore_best(self) -> None:
-        for flow in (self._trained, self._average):
+        for flow in (self._trained, self.average):
             flow.load_state_dict(self._best_state)
 
     @contextmanager
     def at_best(self) -> Iterator[None]:
         """Within this scope, `evaluate` takes the best weights in place of the average."""
         present = self._snapshot()
-        self._average.load_state_dict(self._best_state)
+        self.average.load_state_dict(self._best_state)
         try:
             yield
         finally:
-            self._average.load_state_dict(present)
+            self.average.load_state_dict(present)
 
     def rescore_best(self, result: Validation) -> None:
         """Let later weights compete with this validation of the best ones."""
@@ -104,27 +100,27 @@ class Validator:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "average": self._average.state_dict(),
+            "average": self.average.state_dict(),
             "best": self._best_state,
             "records": [self.best_loss, self.best_step, self._least_loss, self._least_error],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._average.load_state_dict(state["average"])
+        self.average.load_state_dict(state["average"])
         self._best_state = state["best"]
         self.best_loss, self.best_step, self._least_loss, self._least_error = state["records"]
 
     @torch.no_grad()
     def _losses(self, solver: Solver) -> Tensor:
-        self._average.solver = solver
+        self.average.solver = solver
         try:
-            with blaming_field(self._average):
-                return self._objective.validation_losses(self._average).cpu().double()
+            with blaming_field(self.average):
+                return self._objective.validation_losses(self.average).cpu().double()
         except SolverError:
             return torch.tensor([math.nan])
 
     def _snapshot(self) -> dict[str, Tensor]:
-        return copy.deepcopy(self._average.state_dict())
+        return copy.deepcopy(self.average.state_dict())
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import cnf
 from cnf.config.loading import load_config
 from cnf.errors import InputError, Notice
 from cnf.tasks.ground_state import GroundStateTask
-from cnf.training.natural_gradient import NaturalGradient, clipped
+from cnf.training.natural_gradient import NaturalGradient, winsorized
 from tests.experiment.conftest import FIXTURES
 from tests.oracle import assert_close
 
@@ -120,8 +120,8 @@ def test_a_natural_step_is_the_damped_least_squares_one_within_its_radius(size):
 
 def test_only_outliers_are_clipped():
     costs = torch.cat([torch.randn(999), torch.tensor([1e6])])
-    assert torch.equal(clipped(costs)[:-1], costs[:-1])
-    assert clipped(costs)[-1] < 1e5
+    assert torch.equal(winsorized(costs)[:-1], costs[:-1])
+    assert winsorized(costs)[-1] < 1e5
 
 
 def own_atom(x):
