@@ -86,6 +86,12 @@ class Batch:
     def __post_init__(self) -> None:
         whole_number("n", self.size)
 
+    @property
+    def share_size(self) -> int:
+        """How many of the samples this process follows."""
+        rows = self.group.rows(self.size)
+        return rows.stop - rows.start
+
     def base_points(self, flow: CNF) -> Tensor:
         """Draw the whole batch from the flow's base, and return this process's share."""
         return self.group.share(flow.base_samples(self.size, generator=self.generator))

@@ -398,6 +398,5 @@ class FokkerPlanck(Equation):
 
 def _signs(count: int, x: Tensor, batch: Batch) -> Tensor:
     """Draw random signs for the whole batch, and return this process's, `(count, *x.shape)`."""
-    own = batch.group.rows(batch.size)
-    whole = x.new_empty(batch.size, len(x) // (own.stop - own.start), x.shape[1])
+    whole = x.new_empty(batch.size, len(x) // batch.share_size, x.shape[1])
     return batch.group.share(Hutchinson(count).draw(whole, batch.generator), 1).flatten(1, 2)

@@ -51,10 +51,10 @@ class OwnLoss(Equation):
         seed, given = _next_seed(batch.generator, batch.group.rank), dict[str, Any]()
         if rows is not None:
             x, context, _, weights, t = (None if u is None else u[own].clone() for u in rows)
-            weights = rows.x.new_ones(own.stop - own.start) if weights is None else weights
+            weights = rows.x.new_ones(batch.share_size) if weights is None else weights
             given = {"x": x, "context": context, "weights": weights, "t": t}
         generator = torch.Generator(device).manual_seed(seed)
-        share = OwnBatch(own.stop - own.start, generator, batch.progress, **given)
+        share = OwnBatch(batch.share_size, generator, batch.progress, **given)
         # Even validation records, for a loss that calls autograd itself.
         with seeded(seed ^ 1, device), torch.enable_grad(), blamed("objective.loss(flow, batch)"):
             loss = getattr(flow, "loss", self.function)(flow, share)
@@ -72,8 +72,7 @@ class OwnLoss(Equation):
         return loss.reshape(()).to(next(flow.parameters()).dtype)
 
     def _losses(self, flow: CNF, batch: Batch) -> Tensor:
-        own = batch.group.rows(batch.size)
-        return self(flow, batch).expand(own.stop - own.start)
+        return self(flow, batch).expand(batch.share_size)
 
     def _validation_losses(self, flow: CNF, n: int, generator: torch.Generator) -> Tensor:
         """Return the loss of each of enough batches to hold n samples."""
@@ -114,8 +113,7 @@ class OwnRowLoss(RowObjective):
         group: ProcessGroup = SINGLE_PROCESS,
     ) -> Tensor:
         batch = Batch(self.batch_size, generator, group, progress=progress)
-        own = group.rows(batch.size)
-        return self.own(flow, batch, self.batch(generator)) * ((own.stop - own.start) / batch.size)
+        return self.own(flow, batch, self.batch(generator)) * (batch.share_size / batch.size)
 
     def validation_losses(self, flow: CNF) -> Tensor:
         return self.batch_losses(flow, self.validation)
