@@ -110,6 +110,11 @@ class BoxedBase(FlatBase):
                 )
 
 
+def unboxed(base: Distribution | None) -> Distribution | None:
+    """Return the distribution that a flow was given as its base, before any box folded it."""
+    return base.inner if isinstance(base, BoxedBase) else base
+
+
 def gaussians_of(base: Distribution | None, dim: int) -> Gaussians | None:
     """Return a base's components over `dim` flat coordinates, if it is made of Gaussians."""
     base, log_weights = _unwrapped(base), None

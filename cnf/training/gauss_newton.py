@@ -134,9 +134,8 @@ class GaussNewtonTrainer(Trainer):
         """Return the same field with more hidden units, unless it has enough weights."""
         widths = [math.ceil(_GROWTH * width) for width in widths_of(self.weights)]
         grown = widened(self.weights, widths, self.generator)
-        return (
-            grown if count_weights(grown) <= _MOST_WEIGHTS * self.config.train.effort**0.5 else None
-        )
+        most = _MOST_WEIGHTS * self.config.train.effort**0.5
+        return grown if count_weights(grown) <= most else None
 
     def least_squares_step(
         self, residuals: Residuals, null_space_move: Matrices | None = None
@@ -173,7 +172,7 @@ class GaussNewtonTrainer(Trainer):
     ) -> float:
         """Move by -(J'J + damping)^-1 J'r, with the least damping that lowers the loss.
 
-        `null_space_move` is a move of some matrices to make as well, as far as the residuals do not mind.
+        Some matrices also make the `null_space_move`, as far as the residuals do not mind.
         """
         sound = (jacobian.sum((1, 2)) + errors.sum(1)).isfinite()
         if not sound.all():

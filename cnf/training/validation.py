@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cnf._torch_compat import foreach_lerp_
 from cnf.errors import FunctionError, where_and_why
+from cnf.flow.boxed_base import unboxed
 from cnf.flow.model import CNF
 from cnf.objectives.base import Objective
 from solvers import Solver, SolverError
@@ -41,7 +42,7 @@ class Validator:
         self._objective, self._converged = objective, converged
         self._fraction, self._span = fraction, span
         self._trained = flow
-        shared = {id(base): base for base in (flow.base, getattr(flow.base, "inner", None))}
+        shared = {id(base): base for base in (flow.base, unboxed(flow.base))}
         self.average = copy.deepcopy(flow, shared).requires_grad_(False)
         self.average.compiled = compile
         self._averages: list[Tensor] = list(self.average.parameters())
