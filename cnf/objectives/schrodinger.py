@@ -103,10 +103,7 @@ class Schrodinger(Equation):
         Returns:
             One energy for each point, `(...)`.
         """
-        _require_variational(flow)
-        kinetic = self._kinetic_energy(flow, x)
-        potential = self._potential(x.reshape(kinetic.numel(), *flow.event_shape))
-        return potential.reshape(kinetic.shape) + kinetic
+        return self._energy_and_potential(flow, x)[0]
 
     def loss(self, flow: CNF, n: int, *, generator: torch.Generator | None = None) -> Tensor:
         """Return the mean local energy of independent samples, with the energy's gradient.
@@ -146,6 +143,14 @@ class Schrodinger(Equation):
 
     def _loss_scale(self, loss: float) -> float:
         return self._kinetic_scale / 20 if self._kinetic_scale else max(abs(loss), 1e-3) / 30
+
+    def _energy_and_potential(self, flow: CNF, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return `local_energy`, and the potential's part of it."""
+        _require_variational(flow)
+        kinetic = self._kinetic_energy(flow, x)
+        potential = self._potential(x.reshape(kinetic.numel(), *flow.event_shape))
+        potential = potential.reshape(kinetic.shape)
+        return potential + kinetic, potential
 
     def _potential(self, x: Tensor) -> Tensor:
         values = guarded("objective.potential", self.potential, x)

@@ -16,6 +16,7 @@ from cnf.config.types import per_coordinate
 from cnf.errors import InputError, notify
 from cnf.fields.box import Bounds, Box, units_of
 from cnf.fields.cusps import kato_slopes
+from cnf.flow.boxed_base import unboxed
 from cnf.flow.model import CNF
 from cnf.flow.slater import Slater
 from cnf.objectives.schrodinger import Schrodinger, refuse_walls, slater_under
@@ -167,7 +168,7 @@ class GroundStateTask(EquationTask[Schrodinger]):
             while len(groups) < count:
                 report(len(groups) / count, "")
                 x = _sobol_samples(flow, size, generator)
-                groups.append(torch.stack([atom.local_energy(flow, x), atom._potential(x)]).cpu())
+                groups.append(torch.stack(atom._energy_and_potential(flow, x)).cpu())
                 if len(groups) == count:
                     error = Estimate.of(torch.stack(groups)[:, 0].mean(1)).standard_error
                     if error > wanted:
@@ -236,7 +237,7 @@ def _rotors_energy(space: Box | None, masses: Tensor) -> float:
 def _sobol_samples(flow: CNF, n: int, generator: torch.Generator) -> Tensor:
     """Draw a scrambled Sobol set. Its mean is unbiased, and far steadier in few dimensions."""
     dim, like = math.prod(flow.event_shape), next(flow.parameters())
-    if getattr(flow.base, "inner", flow.base) is not None or dim > SobolEngine.MAXDIM:
+    if unboxed(flow.base) is not None or dim > SobolEngine.MAXDIM:
         return flow.sample(n, generator=generator)
     seed = int(torch.randint(2**31, (), generator=generator, device=generator.device))
     uniform = SobolEngine(dim, scramble=True, seed=seed).draw(n, dtype=torch.float64)

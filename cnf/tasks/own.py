@@ -18,6 +18,7 @@ from cnf.config.objectives import OwnLossConfig
 from cnf.config.references import blaming, imported
 from cnf.config.root import Config, Defaults
 from cnf.errors import InputError, listing, notify, quoted
+from cnf.flow.boxed_base import unboxed
 from cnf.flow.model import CNF
 from cnf.objectives.base import Objective
 from cnf.objectives.own import OwnLoss, OwnRowLoss
@@ -131,7 +132,7 @@ class OwnTableTask(_OwnLossTask, TableTask):
         sizes = self.objective.training.x.flatten(1).square().mean(0).sqrt().log().abs()
         far = (sizes > np.log(_FAR_FROM_UNIT)).nonzero()[:, 0].tolist()
         far = [axis for axis in far if self.columns.modelled[axis].ends is None]
-        if far and flow.transform is None and getattr(flow.base, "inner", flow.base) is None:
+        if far and flow.transform is None and unboxed(flow.base) is None:
             notify(
                 f"The flow starts as a standard normal in the table's own units, which is far from "
                 f"{listing(quoted(self.columns.names[i]) for i in far)}; set model.transform to "
