@@ -26,10 +26,9 @@ _MOST_NUMBERS_KEPT = 40_000  # for each time, so that many dimensions keep fewer
 
 
 class Assessment(NamedTuple):
-    """A run's entries for `metrics["solution"]`, and what its figure and its advice need."""
+    """A run's entries for `metrics["solution"]`, and the particles for its figure."""
 
     entries: dict[str, Any]
-    problem: str
     particles: np.ndarray | None
     """Simulated particles, `(times, particles, coordinates)`."""
 
@@ -54,10 +53,12 @@ def assess(pde: FokkerPlanck, flow: CNF, config: Config, generator: torch.Genera
     }
     if mixing is not None:
         entries |= {"mixing_span": mixing.span, "mixed": mixing.mixed}
-    return Assessment(entries, bound.problem, particles)
+    if not entries["converged"]:
+        entries["advice"] = _advice(entries, bound.problem, config)
+    return Assessment(entries, particles)
 
 
-def advice(solution: dict[str, Any], problem: str, config: Config) -> str:
+def _advice(solution: dict[str, Any], problem: str, config: Config) -> str:
     """Say why a solution has not converged, and what to change."""
     if solution.get("mixed") is False:
         return (

@@ -116,7 +116,7 @@ class EquationTask(Task, Generic[_Equation]):
         """Return the solution's errors on about n fresh samples, for `metrics.json`.
 
         Only this may consult a built-in problem's answer. An entry `converged`, true or false,
-        must not rest on one.
+        must not rest on one. An entry `advice` takes the place of that method's.
         """
 
     def advice(self, solution: dict[str, Any]) -> str:
@@ -173,7 +173,7 @@ class EquationTask(Task, Generic[_Equation]):
         except (DerivativeError, SolverError) as error:  # which training may not have met
             advice = f"Its error cannot be measured. {error}"
             return {"solution": {"converged": False, "advice": advice}}
-        if not solution.get("converged", True):
+        if not solution.get("converged", True) and "advice" not in solution:
             solution["advice"] = self.advice(solution)
         return {"solution": solution}
 

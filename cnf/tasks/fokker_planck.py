@@ -126,6 +126,10 @@ class FokkerPlanckTask(EquationTask[FokkerPlanck]):
         super().prepare(flow)
         self._require_noise_at_walls(flow)
         self._notice_folded_start(flow)
+        self._notice_negative_diffusion(flow)
+
+    def _notice_negative_diffusion(self, flow: CNF) -> None:
+        """Point out a function for the diffusion that is negative where the base has mass."""
         if not callable(self.equation.diffusion):
             return
         with torch.no_grad(), tolerating(1):
@@ -181,10 +185,9 @@ class FokkerPlanckTask(EquationTask[FokkerPlanck]):
     def measure(self, flow: CNF, n: int) -> dict[str, Any]:
         equation, like, dim = self.equation, next(flow.parameters()), math.prod(flow.event_shape)
         generator = self.fresh_generator(flow)
-        dearness = max(len(flow.blocks) // _FEW_BLOCKS, 1)
-        count = min(n, max(_MOST_RESIDUAL_NUMBERS // dim // dearness**2, 16 * min(dearness, 8)))
+        cost = max(len(flow.blocks) // _FEW_BLOCKS, 1)
+        count = min(n, max(_MOST_RESIDUAL_NUMBERS // dim // cost**2, 16 * min(cost, 8)))
         assessed = convergence.assess(equation, flow, self.config, self.fresh_generator(flow))
-        self._problem = assessed.problem
         self.arrays = {} if assessed.particles is None else {"particles": assessed.particles}
         t = like.new_full((count,), flow.t1)
         t = t if equation.stationary else t.uniform_(0, flow.t1, generator=generator)
@@ -193,13 +196,10 @@ class FokkerPlanckTask(EquationTask[FokkerPlanck]):
         if (known := self._known_solution(flow, t)) is not None:
             precise = copy.deepcopy(flow).to("cpu", torch.float64)
             precise.solver = converged_solver(torch.float64)
-            n = max(n // dearness, min(n, 512))
+            n = max(n // cost, min(n, 512))
             distance = kl_divergence(known, precise, n, self.fresh_generator(precise))
             found |= with_error("kl", distance)
         return found | assessed.entries
-
-    def advice(self, solution: dict[str, Any]) -> str:
-        return convergence.advice(solution, self._problem, self.config)
 
     def report(self, run: Run) -> dict[str, Any]:
         entries = super().report(run)

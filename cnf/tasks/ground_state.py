@@ -41,6 +41,9 @@ class GroundStateTask(EquationTask[Schrodinger]):
 
     natural: ClassVar = {"steps": 500, "batch_size": 512, "learning_rate": 0.1}
 
+    _trained_samples = 0
+    """How many samples the reported run trained on. A quarter as many may refine its energy."""
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._most_spread = _MOST_SPREAD_OF_PAIRS if self.of_particles else _MOST_SPREAD
@@ -177,8 +180,6 @@ class GroundStateTask(EquationTask[Schrodinger]):
         return torch.stack(groups, 1).double()
 
     def advice(self, solution: dict[str, Any]) -> str:
-        if "advice" in solution:
-            return solution["advice"]
         spread = solution["energy_spread"]
         amount = "too wide to measure" if spread is None else f"{spread:.2g}"
         return (
