@@ -8,12 +8,10 @@ import numpy as np
 import pandas as pd
 import torch
 
-from cnf.calculus.tape import outside_inference_mode
-from cnf.calculus.user_functions import naming_failures
 from cnf.config.loading import load_config, with_value
 from cnf.config.root import Config
 from cnf.errors import InputError, TrainingError, import_extra, notify
-from cnf.experiment.job import prepare
+from cnf.experiment.job import prepare, training_scope
 from cnf.objectives.distributed import SINGLE_PROCESS
 from cnf.runs.reader import rebuilt
 from cnf.runs.run import Run
@@ -190,7 +188,7 @@ def _checked_weights(sample_weight: Any, rows: int) -> np.ndarray:
 
 def _fitted(config: Config) -> tuple[SavedFlow, pd.DataFrame]:
     """Train without a folder, and return the flow with its log."""
-    with outside_inference_mode(), torch.enable_grad(), naming_failures():
+    with training_scope():
         budget = Budget(config.train.steps, config.train.seconds)
         job = prepare(config, budget, SINGLE_PROCESS, Path(), None)
         trainer = job.trainer

@@ -1,12 +1,16 @@
 """Setting up a training from a config: new, or as a checkpoint left it."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from cnf.calculus.tape import outside_inference_mode
+from cnf.calculus.user_functions import naming_failures
 from cnf.config.fields import MLP_KEYS
 from cnf.config.limits import require_usable_numbers
 from cnf.config.root import Config, find_device
@@ -60,6 +64,13 @@ class TrainingJob:
     def open_run(self, folder: Path) -> Run:
         field: Any = own_field(self.task.config)
         return Run.open(folder, self.device, base=self.result().own_base, field=field)
+
+
+@contextmanager
+def training_scope() -> Iterator[None]:
+    """Record gradients whatever the caller's mode, and name the user's functions that fail."""
+    with outside_inference_mode(), torch.enable_grad(), naming_failures():
+        yield
 
 
 def prepare(

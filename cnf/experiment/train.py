@@ -8,15 +8,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from cnf.calculus.tape import outside_inference_mode
-from cnf.calculus.user_functions import naming_failures
 from cnf.config.loading import ConfigSource, load_config
 from cnf.config.root import Config
 from cnf.errors import FunctionError, InputError, Notice, TrainingError, as_clause, notify, option
 from cnf.experiment.callback import Callback, Watcher, check_callback
-from cnf.experiment.job import TrainingJob, prepare
+from cnf.experiment.job import TrainingJob, prepare, training_scope
 from cnf.experiment.resume import request_of
 from cnf.experiment.saving import Checkpointer, is_saved_whole, write_report, write_run
 from cnf.objectives.distributed import ProcessGroup
@@ -99,7 +95,7 @@ def run_training(
         )
         return destination.folder, destination.last_checkpoint() if resume else None
 
-    with outside_inference_mode(), torch.enable_grad(), naming_failures(), ExitStack() as scope:
+    with training_scope(), ExitStack() as scope:
         folder, saved = distributed.from_leader(group, claim)
         checkpoint = checkpoints.decode(saved) if saved else None
         job = prepare(config, budget, group, folder, checkpoint, device)

@@ -74,6 +74,11 @@ class Task(ABC):
         """A hash of the data and its split, by which a resumed training knows them again."""
         return ""
 
+    @property
+    def has_own_field(self) -> bool:
+        """Whether the field is the user's own."""
+        return self.config.model.field.kind == "own"
+
     @abstractmethod
     def prepare(self, flow: CNF) -> None:
         """Give a new flow, which has no transform and is not compiled yet, its first weights."""
@@ -115,7 +120,7 @@ class Task(ABC):
     @torch.no_grad()
     def try_out_field(self, flow: CNF, context: torch.Tensor | None) -> None:
         """Call the user's own field as training and the report will, and name what is wrong."""
-        if self.config.model.field.kind != "own":
+        if not self.has_own_field:
             return
         z = next(flow.parameters()).new_empty(3, *flow.event_shape)
         z.normal_(generator=torch.Generator(z.device).manual_seed(0))
@@ -133,8 +138,10 @@ class Task(ABC):
         self, objective: Objective, flow: CNF, generator: torch.Generator
     ) -> Tensor:
         """Return a loss like training's, having checked its gradient. No batch is used up."""
-        own, state = self.config.model.field.kind == "own", objective.state_dict()
-        with blaming("The objective could not be computed" + " with model.field" * own):
+        state = objective.state_dict()
+        with blaming(
+            "The objective could not be computed" + " with model.field" * self.has_own_field
+        ):
             if objective.warm_up:
                 objective.loss(flow, generator, 0.0)
             loss = objective.loss(flow, generator, 1.0)

@@ -105,9 +105,7 @@ class TableTask(Task):
         """Return the objective, given the arguments of a `RowObjective`."""
         objective = type(self).objective_class(*rows, **self.config.objective.options)
         # The exact trace of the user's own field takes a pass for each coordinate.
-        objective.estimates_validation = (
-            self.config.model.field.kind == "own" and self.config.trace.kind != "exact"
-        )
+        objective.estimates_validation = self.has_own_field and self.config.trace.kind != "exact"
         return objective
 
     @classmethod
@@ -171,7 +169,7 @@ class TableTask(Task):
         # The flow is then the best Gaussian, or the earlier run, and can only improve.
         if self.transform.warped or isinstance(self.config.model.base, RunBaseConfig):
             self.start_at_rest(flow)
-        if self.config.model.field.kind == "own":
+        if self.has_own_field:
             if self.ignores_context(flow):
                 raise InputError(
                     "model.field takes no context, so the density could not depend on "
@@ -184,8 +182,9 @@ class TableTask(Task):
 
     def ignores_context(self, flow: CNF) -> bool:
         """Whether there is a context, and the user's own field has no argument for it."""
-        own = self.config.model.field.kind == "own"
-        return own and bool(self.columns.context) and not takes_context(flow.blocks[0])
+        return (
+            self.has_own_field and bool(self.columns.context) and not takes_context(flow.blocks[0])
+        )
 
     def report(self, run: Run) -> dict[str, Any]:
         splits = {"validation": self._dataset.validation, "test": self._dataset.test}
@@ -195,7 +194,7 @@ class TableTask(Task):
     def scores(self, run: Run, split: str, rows: np.ndarray) -> dict[str, Any]:
         """Return the figures of one held-out part, beside those of the baselines."""
         dataset, evaluator = self._dataset, evaluator_of(run)
-        if self.config.model.field.kind == "own":  # A convolution is ten times slower in float64.
+        if self.has_own_field:  # A convolution is ten times slower in float64.
             evaluator = TableEvaluator(saved_flow(run).flow(), self.columns)
         table, source = dataset.table, f"the {split} part of {dataset.table.source}"
         if split == "validation" and dataset.validation_table is not None:
