@@ -17,7 +17,10 @@ _LEAST_EFFORT = 0.3
 
 
 def compiling_pays(train: TrainConfig, flow: CNF, objective: Objective | None) -> bool:
-    """Without an objective, answer for Gauss-Newton steps, which only the fused kernel serves."""
+    """Say whether the budget is long enough to repay the build.
+
+    Without an objective, answer for Gauss-Newton steps, which only the fused kernel serves.
+    """
     if objective is None:
         if train.effort < _LEAST_EFFORT or not builds_quickly(flow, [Job("transport")]):
             return False

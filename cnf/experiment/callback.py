@@ -8,9 +8,9 @@ from typing import Any
 from cnf.errors import InputError
 from cnf.experiment.job import TrainingJob
 from cnf.flow.model import CNF
-from cnf.training.base import Row
+from cnf.training.base import LogRow
 
-Callback = Callable[[Row, CNF], Any]
+Callback = Callable[[LogRow, CNF], Any]
 
 
 class Watcher:
@@ -21,7 +21,7 @@ class Watcher:
         self.stops = False
         self.error: Exception | None = None
 
-    def __call__(self, row: Row) -> None:
+    def __call__(self, row: LogRow) -> None:
         if self._callback is None or self.stops:
             return
         flow, validated = self._job.result().flow(), self._job.trainer.validated()

@@ -66,7 +66,7 @@ def device_of(fingerprint: Fingerprint) -> str:
 
 
 def difference_on_resuming(before: Fingerprint, now: Fingerprint) -> str | None:
-    """As `difference`, but a training may move to another device."""
+    """Return `difference` but for the device, which a resumed training may change."""
     return difference(before | {"config": before["config"] | {"device": device_of(now)}}, now)
 
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cnf.config.loading import ConfigSource, load_config
 from cnf.config.root import Config
@@ -27,8 +27,15 @@ from cnf.training.base import Status, Trainer
 from cnf.training.schedule import Budget
 from cnf.training.signals import StopRequest
 
-_Parcel = tuple[Path, dict[str, Any], dict[str, bytes]]
 _NEEDED_TO_OPEN = (layout.MANIFEST, layout.WEIGHTS, layout.CONFIG, layout.METRICS, layout.LOG)
+
+
+class _SentRun(NamedTuple):
+    """A run as the first process sends it to the others."""
+
+    folder: Path
+    config: dict[str, Any]
+    files: dict[str, bytes]
 
 
 def train(
@@ -167,12 +174,12 @@ def _send_run(group: ProcessGroup, conclude: Callable[[], Run]) -> Run:
     """Make the run, and give the other processes its files, since they may not see the folder."""
     made: list[Run] = []
 
-    def pack() -> _Parcel | None:
+    def pack() -> _SentRun | None:
         made.append(run := conclude())
         if group.size == 1:
             return None
         files = {name: (run.folder / name).read_bytes() for name in _NEEDED_TO_OPEN}
-        return run.folder, run.config, files
+        return _SentRun(run.folder, run.config, files)
 
     distributed.from_leader(group, pack)
     return made[0]
@@ -180,12 +187,12 @@ def _send_run(group: ProcessGroup, conclude: Callable[[], Run]) -> Run:
 
 def _receive_run(group: ProcessGroup, open_run: Callable[[Path], Run]) -> Run:
     """Open the run whose files `_send_run` gives."""
-    parcel: _Parcel = distributed.from_leader(group, lambda: (Path(), {}, {}))
+    sent = distributed.from_leader(group, lambda: _SentRun(Path(), {}, {}))
     with tempfile.TemporaryDirectory() as scratch:
-        for name, content in parcel[2].items():
+        for name, content in sent.files.items():
             Path(scratch, name).write_bytes(content)
         run = open_run(Path(scratch))
-    run.folder, run.config = parcel[:2]
+    run.folder, run.config = sent.folder, sent.config
     return run
 
 

@@ -43,7 +43,7 @@ FAILURES = (PathError, SolverError, DerivativeError)
 
 _GROUPS = 12
 _TRIAL_POINTS = 48
-_MOST_LOST_SHARE = 0.02
+_MOST_LOST_FRACTION = 0.02
 _MOST_EXCESS = 0.1
 _LARGEST_INCREMENTS = (math.inf, 1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3)
 _HOPELESS = 0.99  # of the total variation
@@ -194,7 +194,7 @@ def bound_from_paths(
     problem = f"about {gone:,} of {counted(simulated, 'path')} left the flow's support"
     if _has_normal_base(flow) and flow.transform is None:
         problem = f"the flow's density is rough, and vanishes on about {counted(gone, 'path')}"
-    if lost_share > _MOST_LOST_SHARE:
+    if lost_share > _MOST_LOST_FRACTION:
         return no_bound(span, problem)
     # What the process has not forgotten in the span is error that it has not shown either.
     factor = 1.0 if mixing is None else 1 / (1 - mixing.correlation)

@@ -10,7 +10,7 @@ from cnf.fields.box import Bounds, Box
 
 _MOST_STAGES, _MOVES = 60, 8
 _LAST_MOVES = 64  # which part the copies that resampling has made, and reach into narrow parts
-_KEPT_SHARE = 0.7  # of the effective sample size, in each stage
+_KEPT_FRACTION = 0.7  # of the effective sample size, in each stage
 
 
 def tempered_samples(
@@ -70,4 +70,4 @@ def _rise(log_ratios: Tensor, most: float) -> float:
     log_ratios = log_ratios[log_ratios.isfinite()]
     rises = most * 0.75 ** torch.arange(160).to(log_ratios)
     effective = 1 / (rises[:, None] * log_ratios).softmax(1).square().sum(1)
-    return float(rises[(effective < _KEPT_SHARE * len(log_ratios)).sum().clamp(max=159)])
+    return float(rises[(effective < _KEPT_FRACTION * len(log_ratios)).sum().clamp(max=159)])

@@ -10,13 +10,13 @@ from typing import Any
 
 from cnf.errors import import_extra
 
-Row = Mapping[str, float | None]
+LogRow = Mapping[str, float | None]
 
 EVENTS = "tensorboard"
 _OURS = ".cnf"
 
 
-def as_csv(rows: Sequence[Row]) -> bytes:
+def as_csv(rows: Sequence[LogRow]) -> bytes:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
     writer.writeheader()
@@ -59,7 +59,7 @@ class Events:
         self._writer: Any = SummaryWriter(run / EVENTS, filename_suffix=_OURS)
         self._written = 0
 
-    def update(self, rows: Sequence[Row]) -> None:
+    def update(self, rows: Sequence[LogRow]) -> None:
         for row in rows[self._written :]:
             for name, value in row.items():
                 if name != "step" and value is not None and math.isfinite(value):

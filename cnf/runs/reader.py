@@ -13,21 +13,14 @@ from torch import nn
 from torch.distributions import Distribution
 
 from cnf.config.fields import OwnFieldConfig
-from cnf.config.model import (
-    OwnBaseConfig,
-    RunBaseConfig,
-)
+from cnf.config.model import OwnBaseConfig, RunBaseConfig
 from cnf.config.references import blaming, imported
 from cnf.config.root import Config, find_device
 from cnf.errors import InputError, on_command_line, option
 from cnf.flow.bases import check_base
 from cnf.flow.transforms import ColumnTransform
 from cnf.runs import format as layout
-from cnf.runs.format import (
-    Manifest,
-    OwnBase,
-    RunBase,
-)
+from cnf.runs.format import Manifest, OwnBase, RunBase
 from cnf.runs.saved_flow import SavedFlow, Weights, manifest_of, new_blocks
 
 _SAME_VELOCITY = 1e-4

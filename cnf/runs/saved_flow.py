@@ -32,7 +32,7 @@ from cnf.runs.shapes import Flattened, shaped_base, shaped_transform
 from solvers import Solver
 
 _MOST_WEIGHTS = 500_000_000
-_CLOSING_SHARE = 1 / 16  # of the span of time. It is part of the run format.
+_CLOSING_FRACTION = 1 / 16  # of the span of time. It is part of the run format.
 
 
 class Weights(nn.Module):
@@ -120,7 +120,7 @@ class SavedFlow:
             fields = [Flattened(field, self.manifest.columns.context_dim) for field in fields]
         alone = shape.field.kind == "own" and len(fields) == 1
         knots = [span.t1 for span in shape.spans[:-1]] if shape.spans else None
-        learnt = (1 - _CLOSING_SHARE) * shape.t1
+        learnt = (1 - _CLOSING_FRACTION) * shape.t1
         if (closing := shape.field.closing_block(self.event, shape.t1 - learnt)) is not None:
             knots = [learnt * (index + 1) / len(fields) for index in range(len(fields))]
             fields.append(closing)

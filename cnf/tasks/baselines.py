@@ -16,7 +16,7 @@ _MOST_ROWS, _MOST_COMPONENTS, _MOST_ITERATIONS = 10_000, 32, 60
 _MOST_WORK = 2e8  # multiplications in one pass over the rows
 _LEAST_GAIN = 1e-3  # nats a row, in an iteration
 _PRIOR = 0.05  # Each component also sees one row's worth of this share of the whole covariance.
-_CHECKED_SHARE, _PATIENCE = 5, 2
+_HOLD_OUT_EVERY, _PATIENCE = 5, 2
 _TURNS = np.arange(-4, 5)[:, None]  # No fitted Gaussian is much wider than half of the box.
 
 
@@ -111,14 +111,14 @@ def _images(standard: np.ndarray, values: np.ndarray, spread: float, ends: Ends)
 
 def best_mixture(x: np.ndarray, weights: np.ndarray) -> Mixture | None:
     """Fit whitened rows with as many components as a fifth of them bears out, if more than one."""
-    checked = np.arange(len(x)) % _CHECKED_SHARE == 0
+    checked = np.arange(len(x)) % _HOLD_OUT_EVERY == 0
     rng, scores = np.random.default_rng(0), list[float]()
     fits = list[Mixture]()
     most = min(
         _MOST_COMPONENTS, len(x) / (2 * x.shape[1] + 2), 4 * _MOST_WORK / x.size / x.shape[1]
     )
     while (count := 2 ** len(fits)) <= most:
-        start = _spread_out(x[~checked], weights[~checked], count, rng)
+        start = _seeded_mixture(x[~checked], weights[~checked], count, rng)
         fits.append(_fitted(x[~checked], weights[~checked], start))
         scores.append(np.average(fits[-1].log_prob(x[checked]), weights=weights[checked]))
         if np.argmax(scores) < len(scores) - _PATIENCE:
@@ -127,7 +127,7 @@ def best_mixture(x: np.ndarray, weights: np.ndarray) -> Mixture | None:
     return _fitted(x, weights, fits[best]) if best else None
 
 
-def _spread_out(
+def _seeded_mixture(
     x: np.ndarray, weights: np.ndarray, count: int, rng: np.random.Generator
 ) -> Mixture:
     """Return narrow Gaussians at rows that k-means++ picks."""

@@ -17,7 +17,7 @@ from cnf.objectives.fokker_planck import FokkerPlanck
 from cnf.objectives.sde import Paths
 from cnf.tasks.equation import finite
 
-SHARES_SHOWN = (0, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)  # of the time span, in the figure
+FRACTIONS_SHOWN = (0, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)  # of the time span, in the figure
 
 # Multiplications for each of `train.evaluation_samples`. The usual number takes some seconds.
 _WORK_A_SAMPLE = 4e6
@@ -158,6 +158,6 @@ def _particles(
         paths = Paths(
             pde, x, generator, resolution=0.15, bounds=bounding.bounds_of(flow), space=flow.space
         )
-        points = paths.follow(flow.t1 * x.new_tensor(SHARES_SHOWN, dtype=torch.float64))
+        points = paths.follow(flow.t1 * x.new_tensor(FRACTIONS_SHOWN, dtype=torch.float64))
     points = points.flatten(2)
     return points[:, : math.ceil(_MOST_NUMBERS_KEPT / points.shape[2])].cpu().contiguous().numpy()

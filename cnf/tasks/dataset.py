@@ -41,8 +41,8 @@ _BYTES_PER_CELL = 32  # training holds the rows as recorded, and copies on their
 _COARSEST_ROUNDING = 1e-3
 
 
-class Like(NamedTuple):
-    """An earlier run's columns, whose order and bounds the modelled ones take, and its key."""
+class EarlierRun(NamedTuple):
+    """An earlier run whose columns' order and bounds are kept, and the key that names it."""
 
     columns: Columns
     key: str
@@ -140,7 +140,7 @@ def load_dataset(
     data: DataConfig,
     bounds: dict[str, Bounds],
     seed: int,
-    like: Like | None = None,
+    like: EarlierRun | None = None,
     model: ModelConfig = ModelConfig(),  # noqa: B008 (frozen)
 ) -> Dataset:
     """Read a config's table, or draw its toy, then check, split and dequantise the rows."""

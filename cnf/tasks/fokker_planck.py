@@ -209,7 +209,7 @@ class FokkerPlanckTask(EquationTask[FokkerPlanck]):
 
     @classmethod
     def figure_over(cls, run: Run, flow: CNF, shown: overview.Shown) -> Figure:
-        shares = (1,) if run.config["objective"]["stationary"] else convergence.SHARES_SHOWN
+        shares = (1,) if run.config["objective"]["stationary"] else convergence.FRACTIONS_SHOWN
         particles = None
         if (run.folder / layout.DATA).exists():
             particles = saved_arrays(run).get("particles")

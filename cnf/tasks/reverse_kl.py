@@ -24,7 +24,7 @@ from cnf.tasks.equation import TRIAL_POINTS, EquationTask, TrialCall, finite, wi
 _SIZING_SAMPLES = 2048
 _FIRST_STEPS_OF_PAIRS = 12  # On fewer, the natural gradient soon learns the solver's error.
 _MOST_UNSEEN = 0.02  # Less than this much mass only widens the error bar.
-_LEAST_EFFECTIVE_SHARE = 0.5  # a chi-squared divergence of 1 between the target and the flow
+_LEAST_EFFECTIVE_FRACTION = 0.5  # a chi-squared divergence of 1 between the target and the flow
 
 
 class ReverseKLTask(EquationTask[ReverseKL]):
@@ -102,7 +102,7 @@ class ReverseKLTask(EquationTask[ReverseKL]):
         missed = unseen or 0.0
         error = math.hypot(evidence.standard_error, missed) if missed <= _MOST_UNSEEN else math.inf
         effective = evidence.effective_sample_size
-        enough = effective >= max(FEWEST_EFFECTIVE, _LEAST_EFFECTIVE_SHARE * n)
+        enough = effective >= max(FEWEST_EFFECTIVE, _LEAST_EFFECTIVE_FRACTION * n)
         found = with_error("log_z", Estimate(evidence.log_z, error)) | {
             "effective_sample_size": finite(effective),
             "tail_index": finite(tail_index(log_weights)),
@@ -122,7 +122,7 @@ class ReverseKLTask(EquationTask[ReverseKL]):
 
     def advice(self, solution: dict[str, Any]) -> str:
         effective, n = solution["effective_sample_size"] or 0, solution["samples"]
-        if _LEAST_EFFECTIVE_SHARE * n <= effective < FEWEST_EFFECTIVE:
+        if _LEAST_EFFECTIVE_FRACTION * n <= effective < FEWEST_EFFECTIVE:
             return f"{n:,} samples are too few to tell. Raise train.evaluation_samples."
         fault = f"{n:,} samples of the flow are worth {effective:,.0f} of the target"
         if (unseen := solution["unseen_share"] or 0) > _MOST_UNSEEN / (1 + _MOST_UNSEEN):

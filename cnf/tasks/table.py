@@ -31,7 +31,7 @@ from cnf.runs.reader import read_base_run
 from cnf.runs.run import Run, evaluator_of, saved_arrays, saved_flow
 from cnf.tasks.base import Task, bounding_transform
 from cnf.tasks.baselines import Baselines
-from cnf.tasks.dataset import Dataset, Like, load_dataset
+from cnf.tasks.dataset import Dataset, EarlierRun, load_dataset
 from cnf.tasks.fine_tuning import read_start
 
 _MOST_VALIDATION_ROWS = 2048
@@ -71,7 +71,7 @@ class TableTask(Task):
         like = (
             None
             if earlier is None
-            else Like(earlier.manifest.columns, key, earlier.manifest.model.box)
+            else EarlierRun(earlier.manifest.columns, key, earlier.manifest.model.box)
         )
         bounds = config.model.transform.bounds
         self._dataset = dataset = load_dataset(config.data, bounds, config.seed, like, config.model)

@@ -17,7 +17,7 @@ from cnf.progress import Report
 from cnf.training.schedule import Budget
 
 Status = Literal["finished", "interrupted", "diverged", "failed"]
-Row = dict[str, float | None]
+LogRow = dict[str, float | None]
 
 
 class Fitted(NamedTuple):
@@ -54,12 +54,12 @@ class Trainer(ABC):
         """Why it diverged."""
         self.failure: FunctionError | None = None
         """How a function of the user's failed."""
-        self.log: list[Row] = []
+        self.log: list[LogRow] = []
         """The rows of `log.csv`. One of them has the `best_step`."""
-        self.watcher: Callable[[Row], None] | None = None
+        self.watcher: Callable[[LogRow], None] | None = None
         """Hears of each new row, while the weights are those that it describes."""
 
-    def record(self, row: Row) -> None:
+    def record(self, row: LogRow) -> None:
         self.log.append(row)
         if self.watcher is not None:
             self.watcher(row)

@@ -28,7 +28,7 @@ _JUMP_RADIUS = 0.35
 _SPACING = {"walls": 0.125, "circle": 0.08}  # A gap has two sides, which sharpen each other.
 
 _DEEPEST = 30  # nats below a usual point, to which a line's gaps are followed from the start
-_EVEN_SHARE, _WALL_SHARE = 0.15, 0.008  # of its cloud: spread evenly, and on each wall
+_EVEN_FRACTION, _WALL_FRACTION = 0.15, 0.008  # of its cloud: spread evenly, and on each wall
 _LEAST_EMPHASIS = 0.15
 _SQUEEZED = 1.5  # nats of rise along a path
 _PINNING = 30.0
@@ -174,10 +174,10 @@ class LineMarchingTrainer(BoxMarchingTrainer):
         """Also put points into the gaps and on the walls, unless the base is too low there."""
         ends, start, count = self._ends(z), self.start, len(z)
         placed = ends.lower + ends.length * torch.empty_like(z).uniform_(generator=self.generator)
-        each = round(_WALL_SHARE * count) * bool(ends.walled)
+        each = round(_WALL_FRACTION * count) * bool(ends.walled)
         placed[:each], placed[each : 2 * each] = ends.lower, ends.upper
         here, there = (base_log_prob(start.base, x, start.event_shape) for x in (z, placed))
-        chosen = torch.arange(count, device=z.device) < 2 * each + _EVEN_SHARE * count
+        chosen = torch.arange(count, device=z.device) < 2 * each + _EVEN_FRACTION * count
         chosen &= there > here - _DEEPEST
         return placed.where(chosen[:, None], super()._spread_out(z, push))
 

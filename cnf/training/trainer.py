@@ -30,7 +30,7 @@ _MOST_AUTOMATIC_STEPS = 32
 _MOST_SKIPS_IN_A_ROW = 20
 _GRADIENT_NORM_LIMIT = 10.0
 # A late gain counts if it is large, in nats, or else noticeable and a good share of the whole.
-_LARGE_GAIN, _NOTICEABLE_GAIN, _SHARE_OF_GAIN = 0.05, 0.005, 0.25
+_LARGE_GAIN, _NOTICEABLE_GAIN, _FRACTION_OF_GAIN = 0.05, 0.005, 0.25
 
 
 class BadBatchError(Exception):
@@ -228,7 +228,7 @@ class DescentTrainer(Trainer):
         best = np.minimum.accumulate(losses)
         gain = float(np.interp(self.step / 2, steps, best) - best[-1])
         scale = self.objective.loss_scale(self.validator.best_loss)
-        share = max(_SHARE_OF_GAIN * (best[0] - best[-1]), _NOTICEABLE_GAIN * scale)
+        share = max(_FRACTION_OF_GAIN * (best[0] - best[-1]), _NOTICEABLE_GAIN * scale)
         return gain if gain > min(_LARGE_GAIN * scale, share) else None
 
     def doubts(self) -> list[str]:
