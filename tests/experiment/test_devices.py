@@ -17,7 +17,6 @@ import cnf
 from cnf.config.loading import load_config
 from cnf.experiment.job import prepare
 from cnf.objectives.distributed import SINGLE_PROCESS
-from cnf.objectives.equilibrium import equilibrate
 from cnf.training.distributed import _backend, join
 from cnf.training.schedule import Budget
 from tests.devices import OperationCounter
@@ -51,7 +50,6 @@ TOY = {"toy": "moons", "rows": 200}
 RICH = {"path": rich_table(), "context": ["site"], "weights": "w", "dequantize": True}
 DRIFT = {"kind": "ornstein_uhlenbeck", "matrix": [[1, 1], [-1, 1]]}
 EVOLVING = {"kind": "fokker_planck", "drift": DRIFT, "diffusion": [0.5, 0.2], "time_points": 1}
-SHORT_SIMULATION = {"bounds": None, "steps": 60, "watched": 10}
 DESCENTS = {
     "likelihood": {"data": TOY, "objective": {"warm_start": 0}},
     "weights, context and a grid": {"data": RICH, "model": {"transform": {"positive": ["b"]}}},
@@ -130,7 +128,7 @@ def _little_work(monkeypatch):
     monkeypatch.setattr("cnf.objectives.base._VALIDATION_SAMPLES", 16)
     monkeypatch.setattr("cnf.training.stationary._PARTICLES", 600)
     monkeypatch.setattr("cnf.training.stationary._CHECKED", 64)
-    monkeypatch.setattr(equilibrate.__wrapped__, "__kwdefaults__", SHORT_SIMULATION)
+    monkeypatch.setattr("cnf.objectives.equilibrium._STEP_BUDGET", 60)
 
 
 @pytest.fixture
