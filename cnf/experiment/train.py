@@ -6,17 +6,13 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-
-from cnf.calculus.tape import outside_inference_mode
-from cnf.calculus.user_functions import naming_failures
 from cnf.config.loading import ConfigSource, load_config
 from cnf.config.root import Config
 from cnf.errors import FunctionError, InputError, Notice, TrainingError, as_clause, notify, option
 from cnf.experiment.callback import Callback, Watcher, check_callback
-from cnf.experiment.job import TrainingJob, prepare
+from cnf.experiment.job import TrainingJob, prepare, training_scope
 from cnf.experiment.resume import request_of
 from cnf.experiment.saving import Checkpointer, is_saved_whole, write_report, write_run
 from cnf.objectives.distributed import ProcessGroup
@@ -31,8 +27,15 @@ from cnf.training.base import Status, Trainer
 from cnf.training.schedule import Budget
 from cnf.training.signals import StopRequest
 
-_Parcel = tuple[Path, dict[str, Any], dict[str, bytes]]
 _NEEDED_TO_OPEN = (layout.MANIFEST, layout.WEIGHTS, layout.CONFIG, layout.METRICS, layout.LOG)
+
+
+class _SentRun(NamedTuple):
+    """A run as the first process sends it to the others."""
+
+    folder: Path
+    config: dict[str, Any]
+    files: dict[str, bytes]
 
 
 def train(
@@ -99,7 +102,7 @@ def run_training(
         )
         return destination.folder, destination.last_checkpoint() if resume else None
 
-    with outside_inference_mode(), torch.enable_grad(), naming_failures(), ExitStack() as scope:
+    with training_scope(), ExitStack() as scope:
         folder, saved = distributed.from_leader(group, claim)
         checkpoint = checkpoints.decode(saved) if saved else None
         job = prepare(config, budget, group, folder, checkpoint, device)
@@ -171,12 +174,12 @@ def _send_run(group: ProcessGroup, conclude: Callable[[], Run]) -> Run:
     """Make the run, and give the other processes its files, since they may not see the folder."""
     made: list[Run] = []
 
-    def pack() -> _Parcel | None:
+    def pack() -> _SentRun | None:
         made.append(run := conclude())
         if group.size == 1:
             return None
         files = {name: (run.folder / name).read_bytes() for name in _NEEDED_TO_OPEN}
-        return run.folder, run.config, files
+        return _SentRun(run.folder, run.config, files)
 
     distributed.from_leader(group, pack)
     return made[0]
@@ -184,12 +187,12 @@ def _send_run(group: ProcessGroup, conclude: Callable[[], Run]) -> Run:
 
 def _receive_run(group: ProcessGroup, open_run: Callable[[Path], Run]) -> Run:
     """Open the run whose files `_send_run` gives."""
-    parcel: _Parcel = distributed.from_leader(group, lambda: (Path(), {}, {}))
+    sent = distributed.from_leader(group, lambda: _SentRun(Path(), {}, {}))
     with tempfile.TemporaryDirectory() as scratch:
-        for name, content in parcel[2].items():
+        for name, content in sent.files.items():
             Path(scratch, name).write_bytes(content)
         run = open_run(Path(scratch))
-    run.folder, run.config = parcel[:2]
+    run.folder, run.config = sent.folder, sent.config
     return run
 
 

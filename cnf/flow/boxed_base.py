@@ -108,8 +108,8 @@ class BoxedBase(FlatBase):
                 )
 
 
-def given_base(base: Distribution | None) -> Distribution | None:
-    """Return a flow's base as it was given, before any box wrapped or folded it."""
+def unboxed(base: Distribution | None) -> Distribution | None:
+    """Return the distribution that a flow was given as its base, before any box folded it."""
     return base.inner if isinstance(base, BoxedBase) else base
 
 

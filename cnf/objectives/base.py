@@ -86,6 +86,12 @@ class Batch:
     def __post_init__(self) -> None:
         whole_number("n", self.size)
 
+    @property
+    def share_size(self) -> int:
+        """How many of the samples this process follows."""
+        rows = self.group.rows(self.size)
+        return rows.stop - rows.start
+
     def base_points(self, flow: CNF) -> Tensor:
         """Draw the whole batch from the flow's base, and return this process's share."""
         return self.group.share(flow.base_samples(self.size, generator=self.generator))
@@ -106,7 +112,7 @@ class Batch:
 
 
 class Costs(NamedTuple):
-    """What a batch asks of log p at its points, as the natural gradient takes it."""
+    """A batch's points, with the costs that the natural gradient fits and the losses to report."""
 
     points: Tensor
     costs: Tensor

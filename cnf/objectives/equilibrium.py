@@ -9,10 +9,12 @@ from torch.nn import functional
 
 from cnf.errors import as_clause
 from cnf.fields.box import Box
-from cnf.objectives.sde import Bounds, PathError, Paths, Process
+from cnf.objectives.coefficients import Process
+from cnf.objectives.sde import PathError, Paths, Support
 
 _CELLS = 32
 _MOST_DOUBLINGS = 80
+_STEP_BUDGET = 4000  # about the most steps that a run takes
 
 
 class Equilibrium(NamedTuple):
@@ -40,9 +42,8 @@ def equilibrate(
     t: float,
     generator: torch.Generator | None = None,
     *,
-    bounds: Bounds | None = None,
+    bounds: Support | None = None,
     space: Box | None = None,
-    steps: int = 4000,
     watched: int = 1600,
 ) -> Equilibrium:
     """Run particles over spans that double until one's end is independent of its start.
@@ -56,8 +57,7 @@ def equilibrate(
         generator: The source of the noise.
         bounds: Ends that turn the particles back, which must start inside them.
         space: A box, in which the particles wrap round and its walls reflect them.
-        steps: About the most steps to take.
-        watched: How many are taken in any case, for rare crossings to show.
+        watched: How many steps are taken in any case, for rare crossings to show.
 
     Raises:
         PathError: If the paths cannot even be started, or collapse in a coordinate.
@@ -70,7 +70,7 @@ def equilibrate(
         frozen_at=t,
         bounds=bounds,
         space=space,
-        most_steps=1.5 * steps,
+        most_steps=1.5 * _STEP_BUDGET,
     )
     span, now, passes, doublings = paths.time_scale() / 16, 0.0, 0, 0
     reaches: list[float] = []
@@ -86,9 +86,9 @@ def equilibrate(
             _require_spread(before)
             return Equilibrium(before, span, False, 1.0, _why_unmixed(reaches))
         now += span
-        correlation, settled = _memory(before.flatten(1), after.flatten(1))
+        correlation, settled = _correlation_test(before.flatten(1), after.flatten(1))
         passes = passes + 1 if settled else 0
-        spent = paths.steps + (paths.steps - taken) * (1 if settled else 2) > steps
+        spent = paths.steps + (paths.steps - taken) * (1 if settled else 2) > _STEP_BUDGET
         if passes and (spent or (passes >= 3 and paths.steps >= watched)):
             return Equilibrium(after, span, True, correlation)
         if not settled:
@@ -117,7 +117,7 @@ def _why_unmixed(reaches: list[float]) -> str:
     return "the particles still remember their start, as when they seldom cross between modes"
 
 
-def _memory(before: Tensor, after: Tensor) -> tuple[float, bool]:
+def _correlation_test(before: Tensor, after: Tensor) -> tuple[float, bool]:
     """Return two clouds' canonical correlation, and if they pass as independent and alike.
 
     The features are the coordinates, and the cells of a partition that gives outliers their own.

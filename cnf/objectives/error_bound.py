@@ -1,4 +1,4 @@
-"""Bounds on the error of a flow q against a Fokker-Planck equation's solution p.
+"""Support on the error of a flow q against a Fokker-Planck equation's solution p.
 
 Let R be the residual of log q, X a path of the equation's own process, and W the exponential of R's
 integral along it. By Feynman and Kac, E[W | X_t] = q / p at X_t, and by Jensen's inequality
@@ -30,18 +30,20 @@ from torch.distributions import Independent, MixtureSameFamily, MultivariateNorm
 from cnf.calculus.diagnostics import DerivativeError
 from cnf.errors import as_clause, counted
 from cnf.fields.mlp import MLP
+from cnf.flow.boxed_base import unboxed
 from cnf.flow.model import CNF
 from cnf.flow.transforms import ColumnTransform
+from cnf.objectives.coefficients import Process
 from cnf.objectives.equilibrium import Equilibrium, equilibrate
-from cnf.objectives.layers import observed_variation, without_layers
-from cnf.objectives.sde import Bounds, PathError, Paths, Process
+from cnf.objectives.sde import PathError, Paths, Support
+from cnf.objectives.thin_layers import observed_variation, without_layers
 from solvers import Solver, SolverError
 
 FAILURES = (PathError, SolverError, DerivativeError)
 
 _GROUPS = 12
 _TRIAL_POINTS = 48
-_MOST_LOST_SHARE = 0.02
+_MOST_LOST_FRACTION = 0.02
 _MOST_EXCESS = 0.1
 _LARGEST_INCREMENTS = (math.inf, 1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3)
 _HOPELESS = 0.99  # of the total variation
@@ -98,7 +100,7 @@ def usual_times(pde: Problem, flow: CNF) -> int:
     return 128 if pde.stationary else min(max(64, 2 * len(flow.blocks)), 128)
 
 
-def bounds_of(flow: CNF) -> Bounds | None:
+def bounds_of(flow: CNF) -> Support | None:
     """Return the ends of the flow's coordinates, if its transform states them."""
     transform = flow.transform
     return (transform.lower, transform.upper) if isinstance(transform, ColumnTransform) else None
@@ -170,7 +172,8 @@ def bound_from_paths(
             space=flow.space,
         )
         edges = (_times_at(shares, flow) if mixing is None else span * shares).to(x.device)
-        edges = torch.cat([edges, _switches(paths, span, times)]).unique()
+        switches = paths.switches(span)  # A pulse gets its own spans, or few paths would see it.
+        edges = torch.cat([edges, switches[:: len(switches) // (4 * times) + 1]]).unique()
         lengths = edges.diff()[:, None]
         places = lengths.new_empty(len(lengths), simulated).uniform_(generator=generator)
         t = edges[:-1, None] + lengths * places
@@ -191,7 +194,7 @@ def bound_from_paths(
     problem = f"about {gone:,} of {counted(simulated, 'path')} left the flow's support"
     if _has_normal_base(flow) and flow.transform is None:
         problem = f"the flow's density is rough, and vanishes on about {counted(gone, 'path')}"
-    if lost_share > _MOST_LOST_SHARE:
+    if lost_share > _MOST_LOST_FRACTION:
         return no_bound(span, problem)
     # What the process has not forgotten in the span is error that it has not shown either.
     factor = 1.0 if mixing is None else 1 / (1 - mixing.correlation)
@@ -262,12 +265,6 @@ def _estimates(values: Tensor, masses: Tensor) -> tuple[Tensor, Tensor]:
     return means, spread * math.sqrt(count / (count - 1))
 
 
-def _switches(paths: Paths, span: float, most: int) -> Tensor:
-    """Return times that give a pulse its own spans. Few paths would see it in a longer one."""
-    found = torch.cat([paths.switches(span * k / 16, span * (k + 1) / 16)[:-1] for k in range(16)])
-    return found[:: len(found) // (4 * most) + 1]
-
-
 def _is_continuous(pde: Problem, flow: CNF) -> bool:
     """Whether D q is known to have no jump, which the score at no point would show."""
     return (
@@ -280,7 +277,7 @@ def _is_continuous(pde: Problem, flow: CNF) -> bool:
 
 def _has_normal_base(flow: CNF) -> bool:
     """Whether the base is a normal distribution, or a mixture of them."""
-    base = flow.base if flow.space is None else getattr(flow.base, "inner", flow.base)
+    base = unboxed(flow.base)
     while isinstance(base, Independent | MixtureSameFamily):
         base = base.base_dist if isinstance(base, Independent) else base.component_distribution
     return base is None or type(base) in (Normal, MultivariateNormal)

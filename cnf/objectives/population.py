@@ -35,7 +35,7 @@ class PopulationObjective(EquationObjective):
         progress: float,
         group: ProcessGroup = SINGLE_PROCESS,
     ) -> Tensor:
-        batch = Batch(self.batch_size, generator, group, progress=progress)
+        batch = Batch(self.batch_size, generator, group)
         x, signs = self._points(flow, batch)
         log_prob = flow.log_prob(x)
         found = self._costs(x, signs, log_prob.detach(), progress)
@@ -77,7 +77,7 @@ class PopulationObjective(EquationObjective):
 
     @torch.no_grad()
     def _costs(self, x: Tensor, signs: Tensor, log_prob: Tensor, progress: float) -> Costs:
-        """Soften the large c, which leaves the solution where it is.
+        """Return the costs c with the large ones softened, which leaves the solution where it is.
 
         With tanh(c / 2), the gradient is that of the population's likelihood. But unlike that
         likelihood, it gains nothing if the solver's error raises log p everywhere.

@@ -17,7 +17,7 @@ from cnf.objectives.fokker_planck import FokkerPlanck
 from cnf.objectives.sde import Paths
 from cnf.tasks.equation import finite
 
-SHARES_SHOWN = (0, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)  # of the time span, in the figure
+FRACTIONS_SHOWN = (0, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)  # of the time span, in the figure
 
 # Multiplications for each of `train.evaluation_samples`. The usual number takes some seconds.
 _WORK_A_SAMPLE = 4e6
@@ -26,10 +26,9 @@ _MOST_NUMBERS_KEPT = 40_000  # for each time, so that many dimensions keep fewer
 
 
 class Assessment(NamedTuple):
-    """A run's entries for `metrics["solution"]`, and what its figure and its advice need."""
+    """A run's entries for `metrics["solution"]`, and the particles for its figure."""
 
     entries: dict[str, Any]
-    problem: str
     particles: np.ndarray | None
     """Simulated particles, `(times, particles, coordinates)`."""
 
@@ -54,10 +53,12 @@ def assess(pde: FokkerPlanck, flow: CNF, config: Config, generator: torch.Genera
     }
     if mixing is not None:
         entries |= {"mixing_span": mixing.span, "mixed": mixing.mixed}
-    return Assessment(entries, bound.problem, particles)
+    if not entries["converged"]:
+        entries["advice"] = _advice(entries, bound.problem, config)
+    return Assessment(entries, particles)
 
 
-def advice(solution: dict[str, Any], problem: str, config: Config) -> str:
+def _advice(solution: dict[str, Any], problem: str, config: Config) -> str:
     """Say why a solution has not converged, and what to change."""
     if solution.get("mixed") is False:
         return (
@@ -157,6 +158,6 @@ def _particles(
         paths = Paths(
             pde, x, generator, resolution=0.15, bounds=bounding.bounds_of(flow), space=flow.space
         )
-        points = paths.follow(flow.t1 * x.new_tensor(SHARES_SHOWN, dtype=torch.float64))
+        points = paths.follow(flow.t1 * x.new_tensor(FRACTIONS_SHOWN, dtype=torch.float64))
     points = points.flatten(2)
     return points[:, : math.ceil(_MOST_NUMBERS_KEPT / points.shape[2])].cpu().contiguous().numpy()
