@@ -1,24 +1,31 @@
-"""Checks of single settings. Each raises a `ValueError` that names the setting."""
+"""Checks of single arguments. Each returns the value in its plain type, or names it in an error."""
 
 import math
 from numbers import Integral, Real
 
 
-def check_size(name: str, value: object, *, zero: bool = False) -> None:
-    number = as_number(value)
-    if not (0 < number < math.inf or (zero and number == 0)):
-        kind = "zero or a positive number" if zero else "a positive number"
-        raise ValueError(f"{name} must be {kind}, not {value!r}.")
+def whole_number(name: str, value: object, *, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}.")
+    return int(value)
 
 
-def check_count(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be a positive integer, not {value!r}.")
+def positive_number(name: str, value: object) -> float:
+    if not 0 < (number := as_number(value)) < math.inf:
+        raise ValueError(f"{name} must be a positive number, got {value!r}.")
+    return number
 
 
-def check_flag(name: str, value: object) -> None:
+def non_negative_number(name: str, value: object) -> float:
+    if not 0 <= (number := as_number(value)) < math.inf:
+        raise ValueError(f"{name} must be a number that is not negative, got {value!r}.")
+    return number
+
+
+def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
-        raise ValueError(f"{name} must be True or False, not {value!r}.")
+        raise ValueError(f"{name} must be True or False, got {value!r}.")
+    return value
 
 
 def as_number(value: object) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from solvers.checks import as_number, check_count, check_flag, check_size
+from solvers.checks import as_number, flag, non_negative_number, positive_number, whole_number
 from solvers.methods import Method, find_method
 from solvers.methods.tableau import Tableau
 
@@ -38,10 +38,10 @@ class PID:
     max_growth: float = 10.0
 
     def __post_init__(self) -> None:
-        check_size("proportional", self.proportional, zero=True)
-        check_size("derivative", self.derivative, zero=True)
+        non_negative_number("proportional", self.proportional)
+        non_negative_number("derivative", self.derivative)
         for name in ("integral", "safety", "min_growth", "max_growth"):
-            check_size(name, getattr(self, name))
+            positive_number(name, getattr(self, name))
         if not max(self.safety, self.min_growth) < 1 < self.max_growth:
             raise ValueError("safety and min_growth must be below 1, and max_growth above it.")
 
@@ -102,16 +102,16 @@ class Stepping:
 
     def __post_init__(self) -> None:
         method = self.scheme
-        for name in ("rtol", "atol"):
+        for name, check in ("rtol", non_negative_number), ("atol", positive_number):
             object.__setattr__(self, name, _plain(getattr(self, name)))
             for value in numbers_in(getattr(self, name)):
-                check_size(name, value, zero=name == "rtol")
-        check_count("max_steps", self.max_steps)
+                check(name, value)
+        whole_number("max_steps", self.max_steps)
         if self.steps is not None:
-            check_count("steps", self.steps)
+            whole_number("steps", self.steps)
         if self.max_step_size is not None and self.max_step_size != math.inf:
-            check_size("max_step_size", self.max_step_size)
-        check_flag("per_sample", self.per_sample)
+            positive_number("max_step_size", self.max_step_size)
+        flag("per_sample", self.per_sample)
         if not isinstance(self.control, PID | Grid | None):
             raise ValueError(f"control must be a solvers.PID or a Grid, not {self.control!r}.")
         if method.backend and (self.per_sample or self.control):

@@ -21,7 +21,7 @@ from cnf.calculus import elementwise
 from cnf.calculus.diagnostics import DerivativeError
 from cnf.calculus.jet import Jet, Value, plain
 from cnf.calculus.tape import non_inference
-from cnf.checks import holding
+from cnf.scopes import holding
 
 _tracking: ContextVar[bool] = ContextVar("tracking", default=True)
 

@@ -9,8 +9,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from cnf.checks import holding
 from cnf.errors import FunctionError
+from cnf.scopes import holding
 from solvers import SolverError
 
 Incident = Literal["detach", "autodiff"]

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from hashlib import blake2b
 from typing import Any
 
 import torch
@@ -13,8 +12,8 @@ from cnf._torch_compat import can_read, lacks_graph
 from cnf.calculus.diagnostics import FINAL_ERRORS
 from cnf.calculus.jet import Jet, Value, plain
 from cnf.calculus.tape import Tape
-from cnf.checks import holding
 from cnf.errors import FunctionError, quoted, where_and_why
+from cnf.scopes import holding
 from solvers import SolverError
 
 _RUNAWAY = 1e6  # A function that overflows so far out is not at fault.
@@ -172,23 +171,6 @@ def _place(arguments: tuple[Value, ...], row: int) -> str:
     return "".join(
         [f"x = {point}", *(f", t = {float(t[row] if t.ndim else t):.4g}" for t in times)]
     )
-
-
-def seed_from(state: Tensor) -> int:
-    """Return a seed that follows from a generator's state, for code that takes no generator."""
-    return int.from_bytes(blake2b(bytes(state.tolist()), digest_size=7).digest())
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed the global generators of the CPU and of any device, and put them back afterwards."""
-    others = [] if device is None or device.type == "cpu" else [device]
-    with torch.random.fork_rng(others, device_type=others[0].type if others else "cpu"):
-        torch.default_generator.manual_seed(seed)
-        for other in others:
-            state = torch.Generator(other).manual_seed(seed).get_state()
-            torch.get_device_module(other).set_rng_state(state, other)
-        yield
 
 
 def _copied(value: Any) -> Any:

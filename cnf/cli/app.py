@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 from typer import Argument, Option
 
-from cnf.checks import holding
 from cnf.errors import InputError, Notice, TrainingError, on_command_line
+from cnf.scopes import holding
 
 if TYPE_CHECKING:
     from cnf.data.options import TableFormat

@@ -138,7 +138,11 @@ class OwnPotentialConfig(PotentialConfig):
     parameters: Parameters = {}
 
     def build(self, dim: int) -> Callable:
-        return imported(self.source, self.parameters, "objective.potential", arguments=1)
+        return self.imported_as("objective.potential")
+
+    def imported_as(self, key: str) -> Callable:
+        """Return the function. An error calls it by the `key` that it stands under."""
+        return imported(self.source, self.parameters, key, arguments=1)
 
 
 class MixtureKeys(BaseModel):

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from cnf.config.fields import FieldConfig, NetworkConfig
-from cnf.config.functions import PotentialConfig, TargetConfig
+from cnf.config.functions import OwnPotentialConfig, PotentialConfig, TargetConfig
 from cnf.config.references import Parameters, imported
 from cnf.config.sections import OneOf, Variant, chosen
 from cnf.config.types import (
@@ -182,4 +182,8 @@ class BoltzmannConfig(TargetConfig):
         return self.build_for((dim,))
 
     def build_for(self, event: tuple[int, ...]) -> Callable:
-        return particles.Boltzmann(self.energy.build_for(event), self.temperature)
+        if isinstance(self.energy, OwnPotentialConfig):
+            energy = self.energy.imported_as("objective.target.energy")
+        else:
+            energy = self.energy.build_for(event)
+        return particles.Boltzmann(energy, self.temperature)

@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal
 
-from cnf.checks import holding
 from cnf.errors import InputError, quoted
+from cnf.scopes import holding
 
 _NAMED_SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " "}
 _NAMED_DECIMALS = {".": ".", ",": ",", "point": ".", "comma": ","}

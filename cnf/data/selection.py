@@ -16,7 +16,7 @@ from cnf.data.outliers import NumericColumn, rows_with_outliers
 from cnf.data.table import Table
 from cnf.errors import InputError, counted, listing, notify, quoted
 
-Bounds = tuple[float | None, float | None]
+Interval = tuple[float | None, float | None]
 
 _MOST_CATEGORIES = 256
 _FEW_CATEGORIES = 10  # So many are allowed however short the table is.
@@ -57,8 +57,8 @@ def find_roles(
 
 
 def matched_to_base(
-    table: Table, modelled: list[int], bounds: Mapping[str, Bounds], base: Columns, key: str
-) -> tuple[list[int], dict[str, Bounds]]:
+    table: Table, modelled: list[int], bounds: Mapping[str, Interval], base: Columns, key: str
+) -> tuple[list[int], dict[str, Interval]]:
     """Return the modelled columns in the order of an earlier run's, with that run's bounds.
 
     Columns are matched by name, and those that are left by position. `key` names that run.
@@ -102,7 +102,7 @@ def select_columns(
     table: Table,
     modelled: list[int],
     given: list[int],
-    bounds: Mapping[str, Bounds] | None = None,
+    bounds: Mapping[str, Interval] | None = None,
     *,
     drop_outliers: bool = True,
     pixels: bool = False,

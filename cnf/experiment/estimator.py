@@ -10,6 +10,7 @@ import torch
 
 from cnf.config.loading import load_config, with_value
 from cnf.config.root import Config
+from cnf.data.cells import numbered_names
 from cnf.errors import InputError, TrainingError, import_extra, notify
 from cnf.experiment.job import prepare, training_scope
 from cnf.objectives.distributed import SINGLE_PROCESS
@@ -173,7 +174,7 @@ class FlowDensity(DensityMixin, BaseEstimator):
         return pd.DataFrame(rows, columns=self._names())
 
     def _names(self) -> list[str]:
-        numbered = [f"x{index + 1}" for index in range(self.n_features_in_)]
+        numbered = numbered_names(self.n_features_in_)
         return [name.strip() for name in getattr(self, "feature_names_in_", numbered)]
 
 

@@ -17,9 +17,9 @@ from torch import Tensor
 from cnf.calculus.algebra import add
 from cnf.calculus.jet import Value, linear_map
 from cnf.calculus.tape import value_and_pullback
-from cnf.checks import whole_number
 from cnf.fields.base import Pullback
 from cnf.fields.box import constants
+from solvers.checks import whole_number
 
 
 class Link(NamedTuple):

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cnf.checks import positive_number, weight, whole_number
 from cnf.fields.activations import ACTIVATIONS, series_of
 from cnf.fields.base import Block
 from cnf.fields.box import Box, checked_space
@@ -20,6 +19,7 @@ from cnf.fields.mlp_closed_form import (
     shifts_and_gates,
     traces_of,
 )
+from solvers.checks import non_negative_number, positive_number, whole_number
 
 TIME_MODES = ("none", "concat", "gate")
 """The choices of `MLP`'s `time`."""
@@ -88,7 +88,7 @@ class MLP(nn.Module):
             raise ValueError("The context enters through hidden layers, so hidden cannot be empty.")
         self.time = time
         self.time_degree = 0 if time == "none" else whole_number("time_degree", time_degree)
-        self.t0, self.t1 = weight("t0", t0), positive_number("t1", t1)
+        self.t0, self.t1 = non_negative_number("t0", t0), positive_number("t1", t1)
         if self.t0 >= self.t1:
             raise ValueError(f"t0 must be below t1, got t0={t0} and t1={t1}.")
 

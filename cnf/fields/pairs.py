@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from cnf.calculus.algebra import add, multiply, subtract, total
 from cnf.calculus.elementwise import Power, expand
 from cnf.calculus.jet import Jet, Value, linear_map
-from cnf.checks import positive_number, whole_number
 from cnf.fields.base import Block
 from cnf.fields.box import constants
 from cnf.fields.links import LinkRoute, Links
 from cnf.fields.mlp_closed_form import chebyshev
+from solvers.checks import positive_number, whole_number
 
 # These give saved weights their meaning, and so are part of the run format.
 _REACH, _ROUNDING = 2.0, 0.25  # in units of `scale`: the basis's middle, and its blur at r = 0

@@ -5,8 +5,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from cnf.checks import whole_number
 from solvers import scan
+from solvers.checks import whole_number
 
 Carry = Tensor | tuple[Tensor, Tensor]
 

@@ -14,8 +14,9 @@ from cnf.calculus.directions import as_jet, axes, symmetric
 from cnf.calculus.jet import Frame, Jet, Value, plain
 from cnf.calculus.propagation import propagate
 from cnf.calculus.tape import value_and_pullback
-from cnf.calculus.user_functions import guarded, guarded_draw, seed_from, seeded
+from cnf.calculus.user_functions import guarded, guarded_draw
 from cnf.flow.distribution_utils import all_of_sample, tensors_in
+from cnf.scopes import seed_from, seeded
 from solvers.trusted import detach
 
 

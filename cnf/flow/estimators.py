@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from cnf.calculus.directions import axes
-from cnf.checks import whole_number
 from cnf.fields.base import Pullback
+from solvers.checks import whole_number
 from solvers.trusted import detach
 
 NOISES = ("rademacher", "gaussian")

@@ -15,7 +15,6 @@ from cnf._torch_compat import MovableModule, autocast_disabled
 from cnf.calculus.directions import symmetric
 from cnf.calculus.jet import Frame, Jet, Value
 from cnf.calculus.tape import outside_inference_mode
-from cnf.checks import positive_number, whole_number
 from cnf.fields.box import Box, units_of
 from cnf.flow import backends
 from cnf.flow.bases import base_sample, check_base
@@ -40,6 +39,7 @@ from cnf.flow.query import (
 )
 from cnf.flow.results import Derivatives, DirectionalDerivatives, TrainingPass, Transport
 from solvers import Solver
+from solvers.checks import positive_number, whole_number
 
 Time = float | Tensor | None
 Trace = Literal["exact"] | Estimator

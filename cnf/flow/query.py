@@ -16,9 +16,9 @@ from cnf.calculus.algebra import reshape
 from cnf.calculus.diagnostics import JetUnsupportedError
 from cnf.calculus.jet import Jet, Value
 from cnf.calculus.tape import non_inference
-from cnf.checks import times_are_trusted
 from cnf.fields.box import Box
 from cnf.flow.distribution_utils import tensors_in
+from cnf.scopes import times_are_trusted
 from solvers import Solver
 
 

@@ -12,9 +12,9 @@ from torch.distributions import constraints
 
 from cnf.calculus.algebra import add, multiply, reshape, total
 from cnf.calculus.jet import Jet, Value, linear_map
-from cnf.checks import positive_number, whole_number
 from cnf.fields.box import constants
 from cnf.flow.bases import FlatBase
+from solvers.checks import positive_number, whole_number
 
 _PROPOSALS = 8  # for each sample at a time
 

@@ -10,9 +10,9 @@ from torch.distributions import Transform, constraints
 from torch.nn import functional
 
 from cnf._torch_compat import NO_TRANSFORM_CACHE
-from cnf.checks import whole_number
 from cnf.fields.box import Box, checked_space, closed_axes
 from cnf.flow.warp_fit import fit_warp, shrunk_correlation
+from solvers.checks import whole_number
 
 ColumnBounds = Sequence[float | None] | Tensor | None
 

@@ -7,10 +7,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from cnf.checks import whole_number
 from cnf.flow.backends import Job
 from cnf.flow.model import CNF
 from cnf.objectives.distributed import SINGLE_PROCESS, ProcessGroup
+from solvers.checks import whole_number
 
 _VALIDATION_SAMPLES = 256
 

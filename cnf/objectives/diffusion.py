@@ -12,9 +12,9 @@ from cnf.calculus.directions import as_jet, axes, symmetric
 from cnf.calculus.jet import Frame, Jet, Value
 from cnf.calculus.propagation import propagate_checked
 from cnf.calculus.user_functions import guarded
-from cnf.checks import weight
 from cnf.errors import FunctionError
 from cnf.objectives.constants import constant_like
+from solvers.checks import non_negative_number
 
 DiffusionLike = float | Sequence[Any] | Tensor | Callable[[Tensor, Tensor], Tensor]
 
@@ -84,7 +84,7 @@ def checked_diffusion(diffusion: DiffusionLike) -> Any:
     if callable(diffusion):
         return diffusion
     if isinstance(diffusion, Real):
-        return weight("diffusion", diffusion)
+        return non_negative_number("diffusion", diffusion)
     values = (
         diffusion if isinstance(diffusion, Tensor) else torch.tensor(diffusion, dtype=torch.float64)
     )

@@ -12,13 +12,13 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from cnf.checks import trusted_times
 from cnf.fields.box import Box
 from cnf.flow.backends import Job
 from cnf.flow.model import CNF
 from cnf.objectives.box_rows import squared_distances
 from cnf.objectives.distributed import SINGLE_PROCESS, ProcessGroup
 from cnf.objectives.minibatches import Redraw, RowObjective, Rows
+from cnf.scopes import trusted_times
 
 _MOST_PAIRED = 256  # An assignment costs the cube of its size, so larger batches go in parts.
 _MOST_BATCHES_AHEAD, _MOST_NUMBERS_AHEAD = 64, 2**21

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from cnf.calculus.user_functions import tolerating
-from cnf.checks import trusted_times, weight, whole_number
 from cnf.fields.box import Box
 from cnf.flow.backends import Job
 from cnf.flow.estimators import Hutchinson
@@ -19,6 +18,8 @@ from cnf.objectives.coefficients import Coefficients, coefficients_at
 from cnf.objectives.diffusion import Diffusion, DiffusionLike, checked_diffusion
 from cnf.objectives.error_bound import ErrorBound, error_bound
 from cnf.objectives.walls import wall_sources
+from cnf.scopes import trusted_times
+from solvers.checks import non_negative_number, whole_number
 
 # Up to this dimension, carrying Hessians along is cheaper than a solve from each saved point.
 _MOST_CARRIED_DIMENSIONS = 8
@@ -91,18 +92,18 @@ class FokkerPlanck(Equation):
             raise TypeError(f"drift must be a function of t and x, got {drift!r}.")
         self.drift, self.diffusion = drift, checked_diffusion(diffusion)
         self.stationary = stationary
-        self.matching_weight = weight("matching_weight", matching_weight)
-        self.residual_weight = weight("residual_weight", residual_weight)
+        self.matching_weight = non_negative_number("matching_weight", matching_weight)
+        self.residual_weight = non_negative_number("residual_weight", residual_weight)
         if not self.matching_weight and not self.residual_weight:
             raise ValueError("The loss would be zero; raise matching_weight or residual_weight.")
         if directions is not None and not (stationary or self.residual_weight):
             raise ValueError("directions serve the residual; set residual_weight, or drop them.")
         self.directions = None if directions is None else whole_number("directions", directions)
         self.time_points = whole_number("time_points", time_points)
-        if not weight("grading", grading) >= 1:
+        if not non_negative_number("grading", grading) >= 1:
             raise ValueError(f"grading must be at least 1, got {grading}.")
         self.grading, self.robust = float(grading), robust
-        self.emphasis = weight("emphasis", emphasis)
+        self.emphasis = non_negative_number("emphasis", emphasis)
 
     def residual(self, flow: CNF, x: Tensor, t: float | Tensor | None = None) -> Tensor:
         """Return the residual: d log p/dt less what the equation says that it is.

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from cnf.calculus.user_functions import guarded, shaped
-from cnf.checks import whole_number
 from cnf.flow.backends import Job
 from cnf.flow.model import CNF
 from cnf.objectives.base import Batch, Costs, Equation
 from cnf.objectives.tempering import tempered_samples
+from solvers.checks import whole_number
 
 FEWEST_EFFECTIVE = 100
 """Fewer uneven samples say too little of their own spread."""

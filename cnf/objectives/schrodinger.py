@@ -8,7 +8,6 @@ from torch import Tensor
 
 from cnf._torch_compat import can_read
 from cnf.calculus.user_functions import guarded, shaped
-from cnf.checks import whole_number
 from cnf.errors import InputError
 from cnf.fields.box import Box, walled_axes
 from cnf.fields.mlp import MLP
@@ -18,6 +17,7 @@ from cnf.flow.model import CNF
 from cnf.flow.slater import Slater
 from cnf.objectives.base import Batch, Costs, Equation
 from cnf.objectives.constants import constant_like
+from solvers.checks import whole_number
 
 
 def refuse_walls(space: Box | None) -> None:

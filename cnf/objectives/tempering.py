@@ -38,8 +38,7 @@ def tempered_samples(
         return torch.stack([start, aim - start], 1)
 
     z = mean.new_empty(n, len(mean)).normal_(generator=generator)
-    uniform = ends.lower + ends.length * torch.special.ndtr(z)
-    x = ends.confined(torch.where(ends.closed, uniform, mean + spread * z))
+    x = ends.confined(ends.at_fractions(torch.special.ndtr(z), mean + spread * z))
     known, beta, log_z, reach = terms(x), 0.0, 0.0, len(mean) ** -0.5
     if not known[:, 1].isfinite().any():
         return x, -math.inf

@@ -11,13 +11,13 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
-from cnf.checks import whole_number
 from cnf.data.ends import Ends, ends_in
 from cnf.errors import listing, quoted
 from cnf.fields.box import Box
 from cnf.flow.model import CNF
 from cnf.flow.results import Derivatives
 from cnf.plots.axes import Columns, Limits, checked_limits, column_names, limits_in, positions
+from solvers.checks import whole_number
 
 Context: TypeAlias = Tensor | Sequence[float] | Mapping[str, Any] | pd.Series | pd.DataFrame | None
 Quantity: TypeAlias = Callable[[np.ndarray], np.ndarray]

@@ -11,7 +11,6 @@ import torch
 from torch import distributions, nn
 from torch.distributions import Distribution
 
-from cnf.calculus.user_functions import seeded
 from cnf.data.columns import Columns, ModelledColumn
 from cnf.errors import InputError
 from cnf.fields.mlp import MLP
@@ -29,6 +28,7 @@ from cnf.runs.format import (
     SlaterBase,
 )
 from cnf.runs.shapes import Flattened, shaped_base, shaped_transform
+from cnf.scopes import seeded
 from solvers import Solver
 
 _MOST_WEIGHTS = 500_000_000

@@ -21,7 +21,7 @@ from cnf.data.memory import require_memory
 from cnf.data.options import format_set_by
 from cnf.data.reading import read_table
 from cnf.data.selection import (
-    Bounds,
+    Interval,
     find_roles,
     matched_to_base,
     repeated_rows,
@@ -139,7 +139,7 @@ class Dataset:
 @format_set_by("keys")
 def load_dataset(
     data: DataConfig,
-    bounds: dict[str, Bounds],
+    bounds: dict[str, Interval],
     seed: int,
     like: EarlierRun | None = None,
     model: ModelConfig = ModelConfig(),  # noqa: B008 (frozen)

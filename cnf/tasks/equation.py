@@ -17,6 +17,7 @@ from cnf.config.limits import require_room_to_train
 from cnf.config.particles import PairsConfig
 from cnf.config.references import blaming
 from cnf.config.root import Config, resolve
+from cnf.data.cells import numbered_names
 from cnf.data.columns import Columns, ModelledColumn
 from cnf.data.ends import ends_in
 from cnf.errors import FunctionError, InputError, notify, quoted, suggestion
@@ -290,7 +291,7 @@ def _mixes_points(call: TrialCall, result: Tensor) -> bool:
 
 
 def _coordinates(config: Config, dim: int, start: SavedFlow | None) -> Columns:
-    names = config.model.names or [f"x{index + 1}" for index in range(dim)]
+    names = config.model.names or numbered_names(dim)
     bounds = config.model.transform.bounds
     for name in bounds.keys() - names:
         raise InputError(

@@ -12,6 +12,7 @@ from cnf.data.cells import find_label
 from cnf.data.files import atomic_write
 from cnf.errors import InputError, listing, notify, quoted, suggestion
 from cnf.plots import training_curves
+from cnf.plots.axes import new_figure
 from cnf.plots.overview import Shown
 from cnf.plots.tables import MOST_PAIRED_COLUMNS
 from cnf.runs import format as layout
@@ -89,7 +90,7 @@ def _fit(run: Run, shown: Shown = None) -> Figure:
 def _training(run: Run) -> Figure:
     if run.history.empty:
         raise layout.unusable(run.folder / layout.LOG)
-    figure = Figure((6, 4), layout="constrained")
+    figure = new_figure(6, 4)
     training_curves(run, ax=figure.subplots())
     return figure
 

@@ -244,6 +244,5 @@ def _sobol_samples(flow: CNF, n: int, generator: torch.Generator) -> Tensor:
     uniform = SobolEngine(dim, scramble=True, seed=seed).draw(n, dtype=torch.float64)
     z = torch.special.ndtri(uniform.clamp(2**-31, 1 - 2**-31)).to(like)
     if flow.space is not None:
-        ends = Bounds(flow.space, z)
-        z = torch.where(ends.closed, ends.lower + ends.length * uniform.to(like), z)
+        z = Bounds(flow.space, z).at_fractions(uniform.to(like), z)
     return flow.from_base(z.unflatten(1, flow.event_shape))

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from cnf.calculus.tape import graph_leaves
-from cnf.calculus.user_functions import seeded
 from cnf.config.fields import adopted
 from cnf.config.objectives import OwnLossConfig
 from cnf.config.references import blaming, imported
@@ -25,6 +24,7 @@ from cnf.objectives.own import OwnLoss, OwnRowLoss
 from cnf.problems.densities import Estimate
 from cnf.runs import format as layout
 from cnf.runs.run import Run, saved_flow
+from cnf.scopes import seeded
 from cnf.tasks.base import Task
 from cnf.tasks.equation import EquationTask, with_error
 from cnf.tasks.table import TableTask

@@ -7,13 +7,13 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from cnf.calculus.user_functions import seed_from
 from cnf.errors import FunctionError
 from cnf.fields.mlp import MLP
 from cnf.flow.model import CNF
 from cnf.flow.transforms import ColumnTransform
 from cnf.objectives.distributed import ProcessGroup
 from cnf.progress import Report
+from cnf.scopes import seed_from
 from cnf.training.schedule import Budget
 
 Status = Literal["finished", "interrupted", "diverged", "failed"]

@@ -19,7 +19,7 @@ from solvers.adjoints.base import Adjoint, Piece
 from solvers.adjoints.discrete import Direct
 from solvers.adjoints.sources import Pullback, Sources, real_size, shaped_like
 from solvers.checkpoint import assert_reproduced
-from solvers.checks import check_flag, check_size
+from solvers.checks import flag, non_negative_number, positive_number
 from solvers.control import DIFFERENTIATED_STEP
 from solvers.errors import AdjointError, ReconstructionError, warn
 from solvers.failures import require_plain_autograd
@@ -70,10 +70,10 @@ class Backsolve(Adjoint):
 
     def __post_init__(self) -> None:
         if self.rtol is not None:
-            check_size("rtol", self.rtol, zero=True)
+            non_negative_number("rtol", self.rtol)
         if self.atol is not None:
-            check_size("atol", self.atol)
-        check_flag("seminorm", self.seminorm)
+            positive_number("atol", self.atol)
+        flag("seminorm", self.seminorm)
 
     def check(self, solver: Stepping) -> None:
         if solver.scheme.implicit:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from solvers.checks import check_count
+from solvers.checks import whole_number
 
 Row = tuple[float, ...]
 Tree = tuple["Tree", ...]
@@ -127,7 +127,7 @@ class Tableau:
         return bool(self.couplings) and (*self.couplings[-1], self.diagonal) == self.weights
 
     def _check_shapes(self) -> None:
-        check_count("order", self.order)
+        whole_number("order", self.order)
         stages = len(self.weights)
         if [len(self.nodes), *map(len, self.couplings)] != [stages - 1, *range(1, stages)]:
             raise ValueError(

@@ -219,6 +219,13 @@ def test_fermions_stay_fermions_under_an_earlier_run():
         cnf.train(ground_state(TRAP, (2, 1), None, model=model))
 
 
+def test_an_energy_that_cannot_be_imported_is_called_by_its_key(tmp_path):
+    target = {"kind": "boltzmann", "energy": {"kind": "own", "source": "math:no_such_energy"}}
+    config = {"model": {"dim": 2}, "objective": {"kind": "reverse_kl", "target": target}}
+    with pytest.raises(cnf.InputError, match=r"objective\.target\.energy"):
+        cnf.train(config, tmp_path / "run")
+
+
 def cluster(**model):
     energy = {"kind": "particles", "pair": {"kind": "polynomial", "quadratic": 1}}
     objective = {"kind": "reverse_kl", "target": {"kind": "boltzmann", "energy": energy}}

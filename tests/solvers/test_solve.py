@@ -164,7 +164,7 @@ def test_bad_calls_say_what_is_wrong(change, error, message):
         ({"method": "torchdiffeq:scipy_solver"}, "scipy:LSODA"),
         ({"method": "rk4"}, "set steps"),
         ({"method": "torchdiffeq:dopri5", "steps": 4}, "leave steps unset"),
-        ({"steps": 0}, "steps must be a positive integer, not 0"),
+        ({"steps": 0}, "steps must be a whole number of at least 1, got 0"),
         ({"steps": 2.5}, "2.5"),
         ({"steps": True}, "True"),
         ({"steps": 2, "max_step_size": 0.1}, "leave one"),
