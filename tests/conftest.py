@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,7 @@ settings.load_profile("seeded")
 
 # Test processes run side by side, and their tensors are too small to gain from threads.
 torch.set_num_threads(1)
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the workers' NumPy, and every subprocess
 
 # Triton reads this when it is imported, which torch's compiler may do at any time.
 if not torch.cuda.is_available():
@@ -18,6 +20,10 @@ if not torch.cuda.is_available():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks all that the imports and the cases have made.
 
 
 def pytest_runtest_setup(item):

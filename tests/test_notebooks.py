@@ -31,7 +31,6 @@ def test_it_is_stored_small_with_its_figures_and_no_local_paths(path):
 
 
 def test_it_runs_and_draws(path, tmp_path, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     monkeypatch.delenv("MPLBACKEND", raising=False)
     copy = Path(shutil.copy(path, tmp_path))

@@ -16,7 +16,7 @@ from cnf.calculus.propagation import propagate
 from cnf.calculus.tape import value_and_pullback
 from cnf.calculus.user_functions import guarded, guarded_draw
 from cnf.flow.distribution_utils import all_of_sample, tensors_in
-from cnf.scopes import seed_from, seeded
+from cnf.seeds import seed_from, seeded
 from solvers.trusted import detach
 
 

@@ -30,7 +30,6 @@ from torch.distributions import Independent, MixtureSameFamily, MultivariateNorm
 from cnf.calculus.diagnostics import DerivativeError
 from cnf.errors import as_clause, counted
 from cnf.fields.mlp import MLP
-from cnf.flow.boxed_base import unboxed
 from cnf.flow.model import CNF
 from cnf.flow.transforms import ColumnTransform
 from cnf.objectives.coefficients import Process
@@ -277,7 +276,7 @@ def _is_continuous(pde: Problem, flow: CNF) -> bool:
 
 def _has_normal_base(flow: CNF) -> bool:
     """Whether the base is a normal distribution, or a mixture of them."""
-    base = unboxed(flow.base)
+    base = flow.base if flow.space is None else getattr(flow.base, "inner", flow.base)
     while isinstance(base, Independent | MixtureSameFamily):
         base = base.base_dist if isinstance(base, Independent) else base.component_distribution
     return base is None or type(base) in (Normal, MultivariateNormal)

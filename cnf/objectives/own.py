@@ -15,7 +15,7 @@ from cnf.flow.model import CNF
 from cnf.objectives.base import Batch, Equation
 from cnf.objectives.distributed import SINGLE_PROCESS, ProcessGroup
 from cnf.objectives.minibatches import Redraw, RowObjective, Rows
-from cnf.scopes import seed_from, seeded
+from cnf.seeds import seed_from, seeded
 
 # What the loss solves is not known. These say whether the flow's back end builds quickly.
 _JOBS = (Job("log_prob", gradients=True),)

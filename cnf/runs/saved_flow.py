@@ -28,7 +28,7 @@ from cnf.runs.format import (
     SlaterBase,
 )
 from cnf.runs.shapes import Flattened, shaped_base, shaped_transform
-from cnf.scopes import seeded
+from cnf.seeds import seeded
 from solvers import Solver
 
 _MOST_WEIGHTS = 500_000_000

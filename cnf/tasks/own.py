@@ -24,7 +24,7 @@ from cnf.objectives.own import OwnLoss, OwnRowLoss
 from cnf.problems.densities import Estimate
 from cnf.runs import format as layout
 from cnf.runs.run import Run, saved_flow
-from cnf.scopes import seeded
+from cnf.seeds import seeded
 from cnf.tasks.base import Task
 from cnf.tasks.equation import EquationTask, with_error
 from cnf.tasks.table import TableTask

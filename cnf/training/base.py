@@ -13,7 +13,7 @@ from cnf.flow.model import CNF
 from cnf.flow.transforms import ColumnTransform
 from cnf.objectives.distributed import ProcessGroup
 from cnf.progress import Report
-from cnf.scopes import seed_from
+from cnf.seeds import seed_from
 from cnf.training.schedule import Budget
 
 Status = Literal["finished", "interrupted", "diverged", "failed"]

@@ -85,7 +85,7 @@ def physics():
 )
 @pytest.mark.filterwarnings("ignore::cnf.errors.Notice")
 def test_a_short_version_of_each_config_approaches_its_answer(name, steps, figure, limit):
-    short = [f"train.steps={steps}", "train.batch_size=128", "train.compile=false"]
+    short = [f"train.steps={steps}", "train.batch_size=128", "train.compile=true"]
     assert command("train", CONFIGS / f"{name}.yaml", *short, "train.evaluation_samples=1024") == 0
     run = cnf.Run.open(f"runs/{name}")
     assert abs(run.evaluate()[figure]) < limit
