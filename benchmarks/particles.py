@@ -48,8 +48,8 @@ def trap(omega: float) -> str:
 SYSTEMS = {
     "quantum_dot": System("quantum_dot", 20.15932),
     "helium": System("helium", -2.903724),
-    "bosons": System("bosons", 17.214),
-    "dw4": System("dw4", 32.889),
+    "bosons": System("bosons", 17.206),
+    "dw4": System("dw4", 32.890),
     "two_in_a_plane": System("quantum_dot", 3.0, electrons(1, 1)),
     "two_in_space": System("quantum_dot", 0.5, (*electrons(1, 1, 3), trap(0.1))),
     "six_at_0.28": System("quantum_dot", 7.60019, (trap(0.28),)),
@@ -62,7 +62,7 @@ SYSTEMS = {
 
 @torch.no_grad()
 def shares_of_dw4(folder: Path) -> str:
-    """Describe the shares of the states with two and four long pairs, 40.5% and 51.9% in truth."""
+    """Describe the shares of the states with two and four long pairs, 40.6% and 51.8% in truth."""
     flow = cnf.load(folder)
     flow.compiled = True
     x, log_prob = flow.rsample_and_log_prob(32_768, generator=torch.Generator().manual_seed(0))

@@ -1,4 +1,4 @@
-# Eight bosons in a plane, in a trap, which repel by 3 exp(-2 r^2). Their energy is 17.214(7).
+# Eight bosons in a plane, in a trap, which repel by 3 exp(-2 r^2). Their energy is 17.206(4).
 model: {shape: [8, 2], field: pairs}
 objective:
   kind: ground_state

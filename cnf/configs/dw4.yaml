@@ -1,4 +1,4 @@
-# DW-4: the Boltzmann density of four points with a double well for each pair. log Z is 32.889(4).
+# DW-4: the Boltzmann density of four points with a double well for each pair. log Z is 32.890(1).
 model: {shape: [4, 2], field: pairs}
 objective:
   kind: reverse_kl

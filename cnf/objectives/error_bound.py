@@ -1,4 +1,4 @@
-"""Support on the error of a flow q against a Fokker-Planck equation's solution p.
+"""Bounds on the error of a flow q against a Fokker-Planck equation's solution p.
 
 Let R be the residual of log q, X a path of the equation's own process, and W the exponential of R's
 integral along it. By Feynman and Kac, E[W | X_t] = q / p at X_t, and by Jensen's inequality

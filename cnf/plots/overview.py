@@ -89,7 +89,7 @@ def conditional_fit(
     for own, (caption, rows, context, t) in zip(parts, conditions, strict=True):
         wrap(own.suptitle(caption, parse_math=False, usetex=False), 0.85 * own.bbox.width)
         if mapped:
-            panels, *maps = own.subplots(3, 1, sharex=True)
+            panels, *maps = own.subplots(3, 1)
             options = ViewOptions(columns=shown, names=names, limits=limits, context=context)
             for ax, draw in zip(maps, _MAPS.values(), strict=True):
                 draw(flow, t=t, ax=ax, **options)

@@ -77,8 +77,9 @@ class GroundStateTask(EquationTask[Schrodinger]):
         )
         scale = given or particles.rounded(spread / unit)
         x = scale * z
-        for check in particles.check_exchanges, particles.check_confinement:
-            check("objective.potential", potential, x[:_EXCHANGED_SAMPLES], links)
+        particles.check_energy(
+            "objective.potential", potential, x[:_EXCHANGED_SAMPLES], links, self.transform
+        )
         atom._kinetic_scale = kinetic = particles.kinetic_energy(z, masses) / scale**2
         error = particles.rounded(_SMALL_ERROR * kinetic)
         config = config.with_defaults({"objective": {"standard_error": error}})

@@ -14,6 +14,7 @@ from cnf.config.particles import PairsConfig, particles_in
 from cnf.config.root import Config, Defaults
 from cnf.errors import InputError, notify
 from cnf.fields.links import Link, Links
+from cnf.flow.transforms import ColumnTransform
 from cnf.problems.particles import Boltzmann, ParticleEnergy
 from cnf.runs.format import Manifest, SlaterBase
 from cnf.runs.saved_flow import SavedFlow
@@ -115,7 +116,18 @@ def broken_exchange(function: Function, x: Tensor, labels: Sequence[object]) -> 
     return None
 
 
-def check_exchanges(key: str, function: Function, x: Tensor, links: Links) -> None:
+def check_energy(
+    key: str, function: Function, x: Tensor, links: Links, bounds: ColumnTransform
+) -> None:
+    """Refuse an energy that a field of pairs cannot serve, and notice centres far from the base."""
+    _check_exchanges(key, function, x, links)
+    _check_confinement(key, function, x, bounds)
+    centres = x.new_tensor(links.centres)
+    if centres.mean(0).norm() > max(2 * centres.std(0, correction=0).norm(), spread_of(x) / 2):
+        notify("The field's centres lie far from the origin, where the base is; move them there.")
+
+
+def _check_exchanges(key: str, function: Function, x: Tensor, links: Links) -> None:
     """Refuse a function that tells apart particles which the field cannot."""
     if pair := broken_exchange(function, x, links.species):
         raise InputError(
@@ -124,18 +136,23 @@ def check_exchanges(key: str, function: Function, x: Tensor, links: Links) -> No
         )
 
 
-def check_confinement(key: str, function: Function, x: Tensor, links: Links) -> None:
-    """Refuse a function that does not hold particles in open space, and notice far centres."""
-    values, moved = function(x), function(x + 4 * spread_of(x))
-    change, size = (moved - values).abs().median(), (values - values.median()).abs().median()
-    if change < 1e-5 * size:
-        raise InputError(
-            f"{key} is the same wherever the particles are moved together, so they have no "
-            "density; hold their mean, as the built-in energy's `tether` or `omega` does."
-        )
-    centres = x.new_tensor(links.centres)
-    if centres.mean(0).norm() > max(2 * centres.std(0, correction=0).norm(), spread_of(x) / 2):
-        notify("The field's centres lie far from the origin, where the base is; move them there.")
+def _check_confinement(key: str, function: Function, x: Tensor, bounds: ColumnTransform) -> None:
+    """Refuse a function that lets the particles move off together along an axis without bounds."""
+    values = function(x)
+    size = (values - values.median()).abs().median()
+    below, above = (
+        end.view(x.shape[1:]).isfinite().any(0).tolist() for end in (bounds.lower, bounds.upper)
+    )
+    for axis, shift in enumerate(4 * spread_of(x) * torch.eye(x.shape[2]).to(x)):
+        if below[axis] and above[axis]:
+            continue
+        moved = function(x - shift if above[axis] else x + shift)
+        if (moved - values).abs().median() < 1e-5 * size:
+            raise InputError(
+                f"{key} is the same wherever the particles are moved together along axis "
+                f"{axis + 1}, so they have no density; hold their mean, as the built-in energy's "
+                "`tether` or `omega` does."
+            )
 
 
 def attraction_of_nuclei(x: Tensor, links: Links, strengths: Sequence[float]) -> float:

@@ -47,10 +47,9 @@ class ReverseKLTask(EquationTask[ReverseKL]):
         x = flow.sample(TRIAL_POINTS, generator=self.fresh_generator(flow))
         self.try_out_shapes(x)
         links, target = particles.pairs_of(config).links(x.shape[1:]), self.equation._log_target
-        trial = "objective.target", self.on_host(target), x.cpu().double(), links
-        particles.check_exchanges(*trial)
-        if not self.transform.bounded:
-            particles.check_confinement(*trial)
+        particles.check_energy(
+            "objective.target", self.on_host(target), x.cpu().double(), links, self.transform
+        )
         if self.start:
             return config
         if found := self._annealed(flow, most=_SIZING_SAMPLES):

@@ -237,6 +237,18 @@ def test_a_free_cluster_has_no_boltzmann_density():
         cnf.train(cluster())
 
 
+@pytest.mark.parametrize(
+    ("shape", "transform", "axis"),
+    [
+        ([2, 1], {"positive": ["x1", "x2"]}, 1),
+        ([2, 2], {"bounded": {"x1": [-1, 1], "x3": [-1, 1]}}, 2),
+    ],
+)
+def test_a_cluster_that_its_bounds_let_escape_is_refused(shape, transform, axis):
+    with pytest.raises(cnf.InputError, match=f"moved together along axis {axis}"):
+        cnf.train(cluster(shape=shape, transform=transform))
+
+
 def test_bounds_alone_confine_a_cluster():
     config = cluster(transform={"bounded": {"x1": [-1, 1], "x2": [-1, 1]}})
     train = {"steps": 30, "batch_size": 64, "evaluation_samples": 2048, "figures": False}
