@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 import torch
@@ -11,6 +12,9 @@ settings.load_profile("seeded")
 # Test processes run side by side, and their tensors are too small to gain from threads.
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the workers' NumPy, and every subprocess
+
+# A shell's background job starts with Ctrl-C ignored, and some tests interrupt a training.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Triton reads this when it is imported, which torch's compiler may do at any time.
 if not torch.cuda.is_available():
