@@ -1,6 +1,7 @@
 """The same Laplacian in JAX, in its two fastest forms, and FFJORD's training pass.
 
-`jax.hessian`, and a Laplacian's gradients without `jax.checkpoint`, are several times slower.
+`jax.hessian` is several times slower. A Laplacian's gradient is fastest with a checkpoint at each
+evaluation of the field, rather than at each step or none.
 """
 
 import math
@@ -16,6 +17,7 @@ from benchmarks.cases import STEPS
 
 Array = Any
 Layers = list[tuple[Array, ...]]
+Rate = Callable[[Array], Array]
 
 
 def velocity(layers: Layers, z: Array) -> Array:
@@ -25,28 +27,33 @@ def velocity(layers: Layers, z: Array) -> Array:
     return weight @ z + bias
 
 
-def to_base(rate: Callable[[Array], Array], y: Array, *, checkpoint: bool) -> Array:
-    def step(y: Array, _: None) -> tuple[Array, None]:
-        size = -1 / STEPS
-        k1 = rate(y)
-        k2 = rate(y + size / 3 * k1)
-        k3 = rate(y + size * (k2 - k1 / 3))
-        k4 = rate(y + size * (k1 - k2 + k3))
-        return y + size / 8 * (k1 + 3 * (k2 + k3) + k4), None
+def to_base(rate: Rate, y: Array, *, checkpoint: bool) -> Array:
+    """Solve for a state that may be a tree of arrays, as folx's is."""
+    rate, size = jax.checkpoint(rate) if checkpoint else rate, -1 / STEPS
 
-    return jax.lax.scan(jax.checkpoint(step) if checkpoint else step, y, length=STEPS)[0]
+    def step(y: Array, _: None) -> tuple[Array, None]:
+        def advanced(slope: Callable[..., Array], *rates: Array) -> Array:
+            return jax.tree.map(lambda leaf, *k: leaf + size * slope(*k), y, *rates)
+
+        k1 = rate(y)
+        k2 = rate(advanced(lambda a: a / 3, k1))
+        k3 = rate(advanced(lambda a, b: b - a / 3, k1, k2))
+        k4 = rate(advanced(lambda a, b, c: a - b + c, k1, k2, k3))
+        return advanced(lambda a, b, c, d: (a + 3 * (b + c) + d) / 8, k1, k2, k3, k4), None
+
+    return jax.lax.scan(step, y, length=STEPS)[0]
 
 
 def normal_log_prob(z: Array) -> Array:
     return -(z**2 + math.log(2 * math.pi)).sum() / 2
 
 
-def log_prob(layers: Layers, x: Array, *, checkpoint: bool) -> Array:
-    def rate(y: Array) -> Array:
-        value, push = jax.linearize(partial(velocity, layers), y[:-1])
-        return jnp.append(value, jnp.trace(jax.vmap(push)(jnp.eye(len(x)))))
+def exact_rate(layers: Layers, y: Array) -> Array:
+    value, push = jax.linearize(partial(velocity, layers), y[:-1])
+    return jnp.append(value, jnp.trace(jax.vmap(push)(jnp.eye(len(value)))))
 
-    y = to_base(rate, jnp.append(x, 0), checkpoint=checkpoint)
+
+def log_prob_from_base(y: Array) -> Array:
     return y[-1] + normal_log_prob(y[:-1])
 
 
@@ -62,15 +69,21 @@ def training_loss(
     return -penalty * (y[-2] + y[-1]) - y[-3] - normal_log_prob(y[:-3])
 
 
-def by_folx(fn: Callable, x: Array) -> Array:
-    import folx  # The other form runs without it.
+def by_folx(rate: Rate, x: Array, *, checkpoint: bool) -> Array:
+    from folx import forward_laplacian  # The other form runs without it.
 
-    return folx.forward_laplacian(fn)(x).laplacian
+    # folx has no rule for a checkpoint, and takes a whole Hessian if it meets one.
+    start = forward_laplacian(lambda x: jnp.append(x, 0))(x)
+    y = to_base(forward_laplacian(rate), start, checkpoint=checkpoint)
+    return forward_laplacian(log_prob_from_base)(y).laplacian
 
 
-def by_nested_jvp(fn: Callable, x: Array) -> Array:
+def by_nested_jvp(rate: Rate, x: Array, *, checkpoint: bool) -> Array:
+    def log_prob(x: Array) -> Array:
+        return log_prob_from_base(to_base(rate, jnp.append(x, 0), checkpoint=checkpoint))
+
     def along(axis: Array) -> Array:
-        return jax.jvp(lambda u: jax.jvp(fn, (u,), (axis,))[1], (x,), (axis,))[1]
+        return jax.jvp(lambda u: jax.jvp(log_prob, (u,), (axis,))[1], (x,), (axis,))[1]
 
     return jax.vmap(along)(jnp.eye(len(x))).sum()
 
@@ -103,7 +116,7 @@ def make_job(runner: str, network: nn.Sequential, x: Tensor, *, train: bool) -> 
     layers, points = layers_of(network), moved(x)
 
     def laplacians(layers: Layers, points: Array) -> Array:
-        return jax.vmap(partial(method, partial(log_prob, layers, checkpoint=train)))(points)
+        return jax.vmap(partial(method, partial(exact_rate, layers), checkpoint=train))(points)
 
     if not train:
         values = jax.jit(laplacians)
