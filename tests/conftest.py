@@ -13,6 +13,9 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the workers' NumPy, and every subprocess
 
+# Tracing and importing make many objects that live on, which frequent collections only walk.
+gc.set_threshold(50_000)
+
 # A shell's background job starts with Ctrl-C ignored, and some tests interrupt a training.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
